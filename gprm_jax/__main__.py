@@ -1,0 +1,3 @@
+from gprm_jax.cli import main
+
+main()

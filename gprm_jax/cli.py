@@ -1,0 +1,189 @@
+"""The `gprm` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import typer
+
+from gprm_jax.console import printable, say
+from gprm_jax.errors import GprmError, InputError
+
+app = typer.Typer(
+    help="Train and run GPRM, a generative process reward model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in such as quickstart.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as sft.steps=100.")
+]
+RunOut = Annotated[str, typer.Option("--out", metavar="DIR", help="The run folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model folder that exists.")]
+
+
+@app.command()
+def run(
+    recipe: RecipeName, out: RunOut, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Run every stage of a recipe. The same command resumes."""
+    _train(recipe, overrides, out, None, as_json)
+
+
+@app.command()
+def sft(
+    recipe: RecipeName, out: RunOut, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Run a recipe's SFT stage."""
+    _train(recipe, overrides, out, "sft", as_json)
+
+
+@app.command()
+def grpo(
+    recipe: RecipeName, out: RunOut, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Run a recipe's mining and GRPO, from the folder's SFT model or else from `model`."""
+    _train(recipe, overrides, out, "grpo", as_json)
+
+
+@app.command("import")
+def import_(
+    source: Annotated[str, typer.Argument(metavar="HF", help="A hub id or Hugging Face folder.")],
+    target: Annotated[str, typer.Argument(metavar="DIR", help="The Orbax folder to write.")],
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a Hugging Face model to Orbax."""
+    from gprm_jax.model.conversion import import_model
+    from gprm_jax.model.loading import StoredModel
+    from gprm_jax.model.sharding import storage_mesh
+    from gprm_jax.storage.files import as_path
+
+    model = StoredModel(source)
+    import_model(model, as_path(target), storage_mesh(model.config), overwrite)
+    _finish({"out": str(as_path(target))}, as_json, _show_out)
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str, typer.Argument(metavar="DIR", help="An Orbax folder, run folder or checkpoint.")
+    ],
+    target: Annotated[str, typer.Argument(metavar="HF", help="The Hugging Face folder to write.")],
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, typer.Option(help="By default, the original's.")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Convert an Orbax model to Hugging Face's format."""
+    from gprm_jax.model.loading import StoredModel
+    from gprm_jax.model.sharding import storage_mesh
+    from gprm_jax.pipeline.export import export_judge
+    from gprm_jax.storage.files import as_path
+
+    model = StoredModel(source)
+    export_judge(model, as_path(target), storage_mesh(model.config), dtype, overwrite)
+    result = {"out": str(as_path(target)), "from": str(model.checkpoint or model.name)}
+    _finish(result, as_json, _show_out)
+
+
+@app.command()
+def judge(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Traces, as JSON or JSON Lines.")],
+    model: Annotated[str, typer.Option(help="A hub id, model folder or run folder.")],
+    out: Annotated[str | None, typer.Option(help="The JSON Lines file to write or resume.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Judge only the first rows.")] = None,
+    protocol: Annotated[
+        str | None, typer.Option(help="paper, trace-first, a YAML file or a .jinja template.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Analyses for each step.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="For each analysis.")] = None,
+    seed: Annotated[int, typer.Option(help="For sampled analyses.")] = 0,
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16"], typer.Option(help="auto is float32 on a CPU.")
+    ] = "auto",
+    cache_tokens: Annotated[int | None, typer.Option(min=1, help="The KV cache's size.")] = None,
+    show_prompt: Annotated[
+        bool, typer.Option("--show-prompt", help="Print the first prompt and judge nothing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Judge each solution in a file, step by step."""
+    if not (out or show_prompt):
+        raise InputError("Give --out FILE, or --show-prompt.")
+    from gprm_jax.judge.judge import engine_sizes, protocol_changes, protocol_for
+    from gprm_jax.model.loading import StoredModel
+    from gprm_jax.pipeline.judge_file import TraceFile, first_prompt, judge_file
+    from gprm_jax.storage.files import as_path
+
+    rows = TraceFile(as_path(file), limit)
+    rows.first_trace()  # a useless file is refused before a model is fetched
+    changes = protocol_changes(protocol, samples, max_new_tokens)
+    stored = StoredModel(model)
+    chosen = protocol_for(stored, changes)
+    if show_prompt or not out:
+        prompt = first_prompt(rows, stored, chosen)
+        return _finish({"prompt": prompt}, as_json, lambda _: print(printable(prompt)))
+    result = judge_file(rows, as_path(out), stored, chosen, seed, dtype, engine_sizes(cache_tokens))
+    _finish(result, as_json, _show_out)
+    if result["failed"]:
+        say(f"{result['failed']} of {result['traces']} rows could not be judged.", style="red")
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS chatter
+    try:
+        app(prog_name="gprm")
+    except GprmError as error:
+        _fail(str(error), error.exit_status)
+    except OSError as error:
+        _fail(str(error), 1)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _fail(f"The device ran out of memory. {str(error).splitlines()[0]}", 1)
+
+
+def _train(
+    name: str,
+    overrides: list[str] | None,
+    out: str,
+    only: Literal["sft", "grpo"] | None,
+    as_json: bool,
+) -> None:
+    from gprm_jax.pipeline.report_view import show_report
+    from gprm_jax.pipeline.run import run_recipe
+    from gprm_jax.recipe import load_recipe
+    from gprm_jax.storage.files import as_path
+
+    _finish(
+        run_recipe(load_recipe(name, overrides or ()), as_path(out), only), as_json, show_report
+    )
+
+
+def _finish(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+    if as_json:
+        print(json.dumps(result))
+    else:
+        show(result)
+
+
+def _show_out(result: dict[str, Any]) -> None:
+    print(f"Wrote {result['out']}")
+
+
+def _fail(message: str, status: int) -> None:
+    say(f"Error: {message}", style="red")
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+    sys.exit(status)

@@ -1,0 +1,56 @@
+"""Messages and progress bars, on standard error so that standard output stays data."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECONDS_BETWEEN_LOG_LINES = 20
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str, style: str | None = None) -> None:
+    Console(stderr=True).print(
+        printable(message), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", style="yellow")
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yield `show(done, note)`: a bar on a terminal, an occasional line in a log."""
+    console = Console(stderr=True)
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+        refresh_per_second=2,
+        disable=not (console.is_terminal or console.is_jupyter),
+    )
+    task = bar.add_task(title, total=total, completed=done, note="")
+    last_line = time.monotonic()
+
+    def show(done: int, note: str) -> None:
+        nonlocal last_line
+        bar.update(task, completed=done, note=note)
+        due = time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES
+        if bar.disable and (due or done == total):
+            last_line = time.monotonic()
+            say(f"{title} {done}/{total} {note}".rstrip())
+
+    with bar:
+        yield show

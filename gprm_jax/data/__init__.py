@@ -1,0 +1,1 @@
+"""Reading, generating, storing and mining traces."""

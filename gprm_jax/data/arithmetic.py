@@ -1,0 +1,117 @@
+"""Generated word problems whose labels and analyses are exact by construction.
+
+Someone has a few things, and gains or loses some on each of two or three days. A solution has
+one step a day, and at most one step introduces an error; the later ones carry it forward.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gprm_jax.judge.trace import Trace
+
+ERROR_KINDS = ("calculation", "logic", "goal drift", "inconsistency")
+
+_NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana")
+_THINGS = ("apples", "books", "coins", "pens", "shells", "stamps")
+_DAYS = ("Monday", "Tuesday", "Wednesday")
+_VERBS = {"+": ("buys", "finds", "wins"), "-": ("sells", "loses", "drops")}
+_TOTALS = range(2, 21)
+_AMOUNTS = range(2, 7)
+
+
+@dataclass(frozen=True)
+class _Step:
+    start: int
+    sign: str
+    amount: int
+    result: int
+    thing: str
+
+
+def split_of(problem: str) -> str:
+    """Decided by the problem's text alone, so that no seed trains on a held-out problem."""
+    bucket = hashlib.sha256(problem.encode()).digest()[0] % 16
+    return {0: "test", 1: "validation"}.get(bucket, "train")
+
+
+def generate(split: str, count: int, seed: int, error_share: float) -> Iterator[Trace]:
+    """`count` traces of distinct problems. The error kinds are equally likely."""
+    rng = random.Random(f"{split} {seed}")
+    seen: set[str] = set()
+    while len(seen) < count:
+        problem, truth = _problem(rng)
+        if split_of(problem) != split or problem in seen:
+            continue
+        kind = rng.choice(ERROR_KINDS) if rng.random() < error_share else None
+        # A few problems admit no such error within the number range; they are passed over.
+        attempts = (_solution(rng, truth, kind) for _ in range(10))
+        if steps := next(filter(None, attempts), None):
+            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, kind)
+            seen.add(problem)
+
+
+def _apply(start: int, sign: str, amount: int) -> int:
+    return start + amount if sign == "+" else start - amount
+
+
+def _problem(rng: random.Random) -> tuple[str, list[_Step]]:
+    name, thing, total = rng.choice(_NAMES), rng.choice(_THINGS), rng.choice(_TOTALS)
+    sentences, truth = [f"{name} has {total} {thing}."], []
+    for day in _DAYS[: rng.choice((2, 3))]:
+        moves = [(s, a) for s in _VERBS for a in _AMOUNTS if _apply(total, s, a) in _TOTALS]
+        sign, amount = rng.choice(moves)
+        sentences.append(f"{day}: {rng.choice(_VERBS[sign])} {amount}.")
+        truth.append(_Step(total, sign, amount, total := _apply(total, sign, amount), thing))
+    return " ".join([*sentences, f"How many {thing} now?"]), truth
+
+
+def _solution(rng: random.Random, truth: list[_Step], kind: str | None) -> list[_Step] | None:
+    wrong = rng.randrange(len(truth)) if kind else None
+    steps, total = [], truth[0].start
+    for index, true in enumerate(truth):
+        step, slip = replace(true, start=total), rng.choice((-3, -2, -1, 1, 2, 3))
+        error = kind if index == wrong else None
+        if error == "inconsistency":
+            step = replace(step, start=total + slip)
+        elif error == "logic":
+            step = replace(step, sign="-" if step.sign == "+" else "+")
+        elif error == "goal drift":
+            step = replace(step, thing=rng.choice([t for t in _THINGS if t != step.thing]))
+        total = _apply(step.start, step.sign, step.amount) + slip * (error == "calculation")
+        steps.append(replace(step, result=total))
+    numbers = (n for s in steps for n in (s.start, s.result, _apply(s.start, s.sign, s.amount)))
+    return steps if all(number in _TOTALS for number in numbers) else None
+
+
+def _trace(
+    name: str, problem: str, truth: list[_Step], steps: list[_Step], kind: str | None
+) -> Trace:
+    analyses, labels = [], []
+    for index, (true, step) in enumerate(zip(truth, steps, strict=True)):
+        had = steps[index - 1].result if index else true.start
+        value = _apply(step.start, step.sign, step.amount)
+        pairs = [
+            (had, step.start),
+            (true.sign, step.sign),
+            (value, step.result),
+            (true.thing, step.thing),
+        ]
+        back, sign, result, goal = (
+            f"{expected} vs {found} {'ok' if expected == found else 'bad'}"
+            for expected, found in pairs
+        )
+        ahead = "used" if index + 1 < len(steps) else "last"
+        analyses.append(
+            f"Look-back: {back}\nLook-ahead: {ahead}\n"
+            f"Self-check: {sign} then {step.start} {step.sign} {step.amount} = {result}\n"
+            f"Goal alignment: {goal}"
+        )
+        labels.append(all(expected == found for expected, found in pairs))
+    texts = [
+        f"{day}: {s.start} {s.sign} {s.amount} = {s.result} {s.thing}"
+        for day, s in zip(_DAYS, steps, strict=False)
+    ]
+    source = f"arithmetic/{kind or 'correct'}"
+    return Trace(problem, texts, id=name, labels=labels, analyses=analyses, source=source)

@@ -1,0 +1,128 @@
+"""A stage's data, stored as a TFDS dataset in ArrayRecord files."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from gprm_jax.judge.trace import Trace
+from gprm_jax.storage.files import Path, publishing, read_versioned, write_versioned
+
+MARKER = "gprm_data.json"
+
+_LABELS = {1: True, 0: False, -1: None}
+_CODES = {label: code for code, label in _LABELS.items()}
+_RECORDS_PER_FILE = 100_000
+
+
+class Record(NamedTuple):
+    """A whole trace, or one step of it in its context."""
+
+    trace: Trace
+    step: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.trace.id if self.step is None else f"{self.trace.id}#{self.step}"
+
+
+def labelled_steps(traces: Iterable[Trace]) -> Iterator[Record]:
+    for trace in traces:
+        yield from (Record(trace, i) for i, label in enumerate(trace.labels) if label is not None)
+
+
+def write_dataset(folder: Path, records: Iterable[Record]) -> int:
+    """Store `records` in their order, as the split `train`, and return their number."""
+    digest, count = hashlib.sha256(), 0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal count
+        for row in map(_to_row, records):
+            digest.update(json.dumps(row).encode())
+            count += 1
+            yield row
+
+    with publishing(folder, MARKER) as draft:
+        writer = tfds.core.SequentialWriter(
+            _info(draft), _RECORDS_PER_FILE, file_format="array_record"
+        )
+        writer.initialize_splits(["train"])
+        writer.add_examples({"train": rows()})
+        writer.close_all()
+        write_versioned(draft / MARKER, {"records": count, "fingerprint": digest.hexdigest()})
+    return count
+
+
+class Dataset(Sequence[Record]):
+    """Random access to stored records, as Grain needs it."""
+
+    def __init__(self, folder: Path) -> None:
+        marker = read_versioned(folder / MARKER)
+        self.fingerprint: str = marker["fingerprint"]
+        self._length: int = marker["records"]
+        if self._length:
+            self._source = tfds.builder_from_directory(folder).as_data_source("train")
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Record]: ...
+    def __getitem__(self, index: int | slice) -> Record | list[Record]:
+        place = range(self._length)[index]
+        if isinstance(place, range):
+            return [self[each] for each in place]
+        return _from_row(self._source[place])
+
+
+def _info(folder: Path) -> Any:
+    text, each = tfds.features.Text, tfds.features.Sequence
+    features = {
+        "id": text(),
+        "problem": text(),
+        "steps": each(text()),
+        "labels": each(np.int8),
+        "analyses": each(text()),
+        "has_analysis": each(np.int8),
+        "source": text(),
+        "step": np.int32,
+    }
+    identity = tfds.core.DatasetIdentity(
+        name="gprm_traces",
+        version=tfds.core.Version("1.0.0"),
+        data_dir=str(folder),
+        module_name=__name__,
+    )
+    return tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
+
+
+def _to_row(record: Record) -> dict[str, Any]:
+    trace, step = record
+    return {
+        "id": trace.id,
+        "problem": trace.problem,
+        "steps": list(trace.steps),
+        "labels": [_CODES[label] for label in trace.labels],
+        "analyses": [analysis or "" for analysis in trace.analyses],
+        "has_analysis": [int(analysis is not None) for analysis in trace.analyses],
+        "source": trace.source or "",
+        "step": -1 if step is None else step,
+    }
+
+
+def _from_row(row: dict[str, Any]) -> Record:
+    analyses = zip(row["analyses"], row["has_analysis"], strict=True)
+    trace = Trace(
+        row["problem"].decode(),
+        [step.decode() for step in row["steps"]],
+        id=row["id"].decode(),
+        labels=[_LABELS[code] for code in row["labels"]],
+        analyses=[text.decode() if present else None for text, present in analyses],
+        source=row["source"].decode() or None,
+    )
+    return Record(trace, None if row["step"] < 0 else int(row["step"]))

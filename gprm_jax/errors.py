@@ -1,0 +1,22 @@
+"""Failures that a user can act on. The command line prints them without a traceback."""
+
+
+class GprmError(Exception):
+    """The work failed."""
+
+    exit_status = 1
+
+
+class InputError(GprmError, ValueError):
+    """A file, recipe or argument cannot be used as given."""
+
+    exit_status = 2
+
+
+class Preempted(GprmError):
+    """SIGTERM arrived and the work was saved."""
+
+    exit_status = 143
+
+    def __init__(self) -> None:
+        super().__init__("Stopped on SIGTERM with the work saved. The same command resumes.")

@@ -1,0 +1,62 @@
+"""Comparing a run's models on its held-out solutions."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+from gprm_jax.data.datasets import Record
+from gprm_jax.evaluate.first_error import EvaluationSettings, Outcomes, is_scorable
+from gprm_jax.generate.engine import Engine
+from gprm_jax.judge.health import Health
+from gprm_jax.judge.judge import Judge
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.storage.chunks import run_in_chunks
+from gprm_jax.storage.files import Path
+
+
+def scorable_traces(records: Iterable[Record], limit: int | None) -> list[Trace]:
+    return list(islice(filter(is_scorable, (record.trace for record in records)), limit))
+
+
+def judge_held_out(
+    engine: Engine,
+    protocol: Protocol,
+    traces: Sequence[Trace],
+    settings: EvaluationSettings,
+    out: Path,
+) -> list[Judgment]:
+    """Each solution is judged up to its first wrong step: later ones cannot change the score."""
+    judge = Judge(engine, protocol)
+
+    def judge_chunk(indices: Sequence[int]) -> list[dict[str, Any]]:
+        engine.clear()
+        chosen = (traces[index] for index in indices)
+        return [judgment.to_dict() for judgment in judge._stream(chosen, stop_at_error=True)]
+
+    rows = run_in_chunks(
+        f"Evaluating {out.name}", out, len(traces), settings.chunk_size, judge_chunk
+    )
+    return [Judgment.from_dict(row) for row in rows]
+
+
+def compare(traces: Sequence[Trace], judgments: dict[str, list[Judgment]]) -> dict[str, Any]:
+    """Scores for each model, in the order trained, and one solution as the last model judged it."""
+    outcomes = {name: Outcomes(traces, judged) for name, judged in judgments.items()}
+    scores = {
+        name: outcomes[name].scores() | Health.of(judgments[name]).summary() for name in outcomes
+    }
+    last = list(judgments)[-1]
+    Health.of(judgments[last]).report()
+    report: dict[str, Any] = {"evaluation": scores, "final": scores[last]}
+    if {"sft", "grpo"} <= outcomes.keys():
+        report["grpo_gain"] = outcomes["grpo"].gain_over(outcomes["sft"])
+    judged = [pair for pair in zip(traces, judgments[last], strict=True) if not pair[1].error]
+    if judged:
+        # Chosen by its label, not by how well it was judged: the first one wrong in its last step.
+        trace, judgment = max(
+            judged, key=lambda pair: pair[0].first_error == len(pair[0].steps) - 1
+        )
+        shown = {"problem": trace.problem, "steps": trace.steps, "judgment": judgment.to_dict()}
+        report["example"] = shown
+    return report

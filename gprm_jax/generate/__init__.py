@@ -1,0 +1,1 @@
+"""Text generation: the Generator contract and the local JAX engine."""

@@ -1,0 +1,239 @@
+"""The local Generator: admit, prefill, decode, finish."""
+
+import itertools
+import math
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import PositiveInt
+
+from gprm_jax.errors import GprmError, InputError
+from gprm_jax.generate import programs
+from gprm_jax.generate.generator import Completion, Request
+from gprm_jax.generate.pages import prefix_keys
+from gprm_jax.generate.sampling import Sampling
+from gprm_jax.generate.scheduler import NO_FORK, Branch, Job, Scheduler
+from gprm_jax.model.decoder import Decoder
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.sharding import compute_dtype, decoding_mesh, sharding
+from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.model.weights import Weights, unstack
+from gprm_jax.settings import Settings
+
+T = TypeVar("T")
+
+STEPS_PER_DISPATCH = 8
+
+
+class EngineSettings(Settings):
+    """Sizes for each replica."""
+
+    slots: PositiveInt = 32
+    cache_tokens: PositiveInt = 32_768
+    prefill_tokens: PositiveInt = 512
+    page_size: PositiveInt = 32
+
+    @property
+    def pages(self) -> int:
+        # Beside the budget: the spare page, and the one that a longest sequence forks from.
+        return -(-self.cache_tokens // self.page_size) + 2
+
+    def table_width(self, context_length: int) -> int:
+        block = self.page_size * programs.PAGES_PER_BLOCK
+        return -(-min(self.cache_tokens, context_length) // block) * programs.PAGES_PER_BLOCK
+
+
+class Engine:
+    def __init__(self, model: Decoder, tokenizer: ChatTokenizer, settings: EngineSettings) -> None:
+        self.model, self.tokenizer, self.settings = model, tokenizer, settings
+        self._replicas = model.mesh.shape["data"]
+        self.max_length = min(model.config.context_length, settings.cache_tokens)
+        self.concurrency = 2 * settings.slots * self._replicas
+        self.prefilled_tokens = 0
+        self._table_width = settings.table_width(model.config.context_length)
+        self._tickets = itertools.count()
+        self._finished: dict[int, list[Completion]] = {}
+        self._lock = threading.RLock()
+        self.clear()
+
+    @classmethod
+    def load(cls, stored: StoredModel, dtype: str, settings: EngineSettings) -> Self:
+        """An engine on this host's devices."""
+        mesh = decoding_mesh(stored.config)
+        dtype, tokenizer = compute_dtype(dtype, mesh), stored.tokenizer
+        stacked = stored.read_weights(mesh, dtype)
+        weights: Weights = {}
+        for name in list(stacked):  # one at a time, so that the model is never held twice
+            weights |= unstack({name: stacked.pop(name)}, stored.config)
+        return cls(Decoder(stored.config, weights, mesh, dtype), tokenizer, settings)
+
+    def clear(self) -> None:
+        """Drop all unfinished work and free the cache. It is allocated again when needed."""
+        sizes = self.settings
+        self._cache: programs.Cache | None = None
+        self._scheduler = Scheduler(self._replicas, sizes.slots, sizes.pages, sizes.page_size)
+
+    def submit(self, request: Request) -> int:
+        encode = self.tokenizer.encode
+        prefix = encode(request.prefix) if request.prefix_ids is None else request.prefix_ids
+        context = (*self.tokenizer.prompt_ids(request.messages, request.thinking), *prefix)
+        forced = [encode(text) for text in request.continuations] or [[]] * request.n
+        limits = [len(ids) or request.max_new_tokens for ids in forced]
+        if len(context) + max(limits) > self.max_length:
+            raise InputError(
+                f"{len(context)} prompt tokens and {max(limits)} new ones exceed the "
+                f"{self.max_length} that the model's context and the cache allow."
+            )
+        keys = prefix_keys(context[:-1], self.settings.page_size)
+        with self._lock:
+            job = Job(next(self._tickets), request, context, keys, [None] * len(forced))
+            self._scheduler.waiting += [Branch(job, i, limits[i], f) for i, f in enumerate(forced)]
+        return job.ticket
+
+    def receive(self, tickets: Collection[int]) -> dict[int, list[Completion]]:
+        with self._lock, jax.set_mesh(self.model.mesh):
+            while not (ready := [ticket for ticket in self._finished if ticket in tickets]):
+                try:
+                    self._advance()
+                except BaseException:  # an interrupt leaves pages promised but not written
+                    self.clear()
+                    raise
+            return {ticket: self._finished.pop(ticket) for ticket in ready}
+
+    def cancel(self, ticket: int) -> None:
+        with self._lock:
+            self._finished.pop(ticket, None)
+            self._scheduler.cancel(ticket)
+
+    def _advance(self) -> None:
+        self._scheduler.admit()
+        if not any(replica.running for replica in self._scheduler.replicas):
+            raise GprmError("The requests that were waited for have been cancelled.")
+        if self._cache is None:
+            model, sizes = self.model, self.settings
+            layout = programs.cache_layout(
+                model.config, model.mesh, model.dtype, sizes.pages, sizes.page_size
+            )
+            self._cache = jax.tree.map(jnp.zeros_like, layout)
+        while any(replica.unfilled for replica in self._scheduler.replicas):
+            self._prefill()
+        self._decode()
+
+    def _prefill(self) -> None:
+        size, replicas = self.settings.page_size, self._scheduler.replicas
+        most = max(1, self.settings.prefill_tokens // size)
+        rows, places = _layout([replica.unfilled[:most] for replica in replicas], most)
+        chunks = empty_chunks(rows, size, self._table_width)
+        for row, (branch, page) in places.items():
+            tokens = branch.job.context[:-1][page * size : (page + 1) * size]
+            chunks.token[row, : len(tokens)] = tokens
+            chunks.start[row] = page * size
+            chunks.table[row, : page + 1] = branch.table[: page + 1]
+            self.prefilled_tokens += len(tokens)
+        for replica in replicas:
+            del replica.unfilled[:most]
+        self._cache = programs.prefill(self.model, self._cache, self._to_devices(chunks))
+
+    def _decode(self) -> None:
+        replicas = self._scheduler.replicas
+        rows, places = _layout([replica.running for replica in replicas], self.settings.slots)
+        slots = empty_slots(rows, self._table_width)
+        for row, branch in places.items():
+            _fill_slot(slots, row, branch)
+            branch.fork = NO_FORK
+        words = self.tokenizer
+        self._cache, *produced = programs.decode(
+            self.model, self._cache, self._to_devices(slots), words.size, words.stop_ids
+        )
+        tokens, logprobs = (array.tolist() for array in jax.device_get(produced))
+        for row, branch in places.items():
+            new = [token for token in tokens[row] if token >= 0]
+            branch.ids += new
+            branch.logprobs += logprobs[row][: len(new)]
+            if completion := self._completion(branch):
+                self._scheduler.retire(replicas[row * len(replicas) // rows], branch)
+                job = branch.job
+                job.completions[branch.index] = completion
+                if all(job.completions):
+                    self._finished[job.ticket] = list(filter(None, job.completions))
+
+    def _completion(self, branch: Branch) -> Completion | None:
+        ids, stops, decode = branch.ids, branch.job.request.stops, self.tokenizer.decode
+        if any(map(math.isnan, branch.logprobs[-STEPS_PER_DISPATCH:])):
+            raise GprmError("The model's logits are not finite. Its weights may be damaged.")
+        ended = not branch.forced and ids[-1] in self.tokenizer.stop_ids
+        if not (ended or stops or len(ids) == branch.limit):
+            return None
+        text = decode(ids[:-1] if ended else ids)
+        if not branch.forced and any(stop in text for stop in stops):
+            while any(stop in decode(ids[:-1]) for stop in stops):
+                ids = ids[:-1]
+            text = decode(ids)
+            text, ended = text[: min(text.find(stop) for stop in stops if stop in text)], True
+        elif not ended and len(ids) < branch.limit:
+            return None
+        reason: Any = "stop" if ended or branch.forced else "length"
+        return Completion(text, reason, tuple(ids), tuple(branch.logprobs[: len(ids)]))
+
+    def _to_devices(self, rows: T) -> T:
+        return jax.device_put(rows, sharding(self.model.mesh, "B"))
+
+
+def empty_chunks(rows: int, page_size: int, table_width: int) -> programs.Chunks:
+    shapes = [(rows, page_size), rows, (rows, table_width)]
+    return programs.Chunks(*(np.zeros(shape, np.int32) for shape in shapes))
+
+
+def empty_slots(rows: int, table_width: int) -> programs.Slots:
+    def integers(*shape: int) -> np.ndarray:
+        return np.zeros((rows, *shape), np.int32)
+
+    sampling = Sampling(
+        seed=np.zeros((rows, 2), np.uint32),
+        sample=integers(),
+        temperature=np.zeros(rows, np.float32),
+        top_k=integers(),
+        top_p=np.ones(rows, np.float32),
+    )
+    return programs.Slots(
+        token=integers(),
+        position=integers(),
+        remaining=integers(),
+        table=integers(table_width),
+        fork=integers(2),
+        forced=integers(STEPS_PER_DISPATCH) - 1,
+        sampling=sampling,
+    )
+
+
+def _fill_slot(slots: programs.Slots, row: int, branch: Branch) -> None:
+    request, context, done = branch.job.request, branch.job.context, len(branch.ids)
+    slots.token[row] = (branch.ids or context)[-1]
+    slots.position[row] = len(context) + done - 1
+    slots.remaining[row] = branch.limit - done
+    slots.table[row, : len(branch.table)] = branch.table
+    slots.fork[row] = branch.fork
+    if forced := branch.forced[done : done + STEPS_PER_DISPATCH]:
+        slots.forced[row, : len(forced)] = forced
+        return  # scored as greedy tokens are: at temperature 1
+    slots.sampling.seed[row] = divmod(request.seed % 2**64, 2**32)
+    slots.sampling.sample[row] = branch.index
+    slots.sampling.temperature[row] = request.temperature
+    slots.sampling.top_k[row] = request.top_k
+    slots.sampling.top_p[row] = request.top_p
+
+
+def _layout(per_replica: Sequence[Sequence[T]], most: int) -> tuple[int, dict[int, T]]:
+    """A number of rows, and the item in each used row. Two sizes keep compilations few."""
+    small = -(-most // 4)
+    size = small if max(map(len, per_replica)) <= small else most
+    places = {
+        replica * size + row: item
+        for replica, items in enumerate(per_replica)
+        for row, item in enumerate(items)
+    }
+    return size * len(per_replica), places

@@ -1,0 +1,62 @@
+"""What a teacher, a policy and a judge's model have in common."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from gprm_jax.errors import InputError
+from gprm_jax.model.tokenizer import ChatTokenizer, Message
+
+
+@dataclass(frozen=True)
+class Request:
+    """`n` samples of the answer to `messages`, or the scores of the given `continuations`."""
+
+    messages: tuple[Message, ...]
+    prefix: str = ""  # the start of the answer
+    prefix_ids: tuple[int, ...] | None = None  # the same, if it was sampled and has ids already
+    continuations: tuple[str, ...] = ()
+    n: int = 1
+    seed: int = 0
+    stops: tuple[str, ...] = ()
+    max_new_tokens: int = 1024
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    thinking: bool = False
+
+    def __post_init__(self) -> None:
+        if min(self.n, self.max_new_tokens) < 1 or not all((*self.stops, *self.continuations)):
+            raise InputError("n and max_new_tokens must be positive, and no stop may be empty.")
+        if not (self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
+            raise InputError("temperature and top_k must be 0 or more, and top_p within (0, 1].")
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without the stop token or stop string
+    finish_reason: Literal["stop", "length"]
+    ids: tuple[int, ...] = ()  # as sampled, with the stop token
+    logprobs: tuple[float, ...] = ()  # at the request's temperature, before top-k and top-p
+
+
+class Generator(Protocol):
+    tokenizer: ChatTokenizer
+    max_length: int  # of a prompt and its completion, in tokens
+    concurrency: int  # how many requests keep it busy
+
+    def submit(self, request: Request) -> int:
+        """Queue a request and return its ticket."""
+
+    def receive(self, tickets: Collection[int]) -> dict[int, list[Completion]]:
+        """Work until at least one of `tickets` is finished, and hand over all that are."""
+
+    def cancel(self, ticket: int) -> None:
+        """Drop a request, whatever its state."""
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that depends on `parts` and on nothing else, in any process."""
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8]) >> 1

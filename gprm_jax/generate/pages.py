@@ -1,0 +1,66 @@
+"""Who holds which page of one replica's KV cache, and which prefixes the pages remember."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+# Padding and finished rows write here, and nothing real reads it.
+SPARE_PAGE = 0
+
+
+def prefix_keys(tokens: Sequence[int], page_size: int) -> list[bytes]:
+    """For each page that `tokens` fill or begin, a digest of all tokens up to its end."""
+    digest = hashlib.blake2b(digest_size=16)
+    keys = []
+    for start in range(0, len(tokens), page_size):
+        digest.update(array("i", tokens[start : start + page_size]))
+        keys.append(digest.digest())
+    return keys
+
+
+class PagePool:
+    """A page that nobody holds keeps its contents until it is the least recently used."""
+
+    def __init__(self, pages: int) -> None:
+        self._holders = [0] * pages
+        self._idle = OrderedDict.fromkeys(range(SPARE_PAGE + 1, pages))
+        self._page_of: dict[bytes, int] = {}
+        self._keys_of: dict[int, list[bytes]] = {}
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest remembered prefix."""
+        pages = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            pages.append(self._page_of[key])
+        return pages
+
+    def has_room(self, shared: Sequence[int], fresh: int) -> bool:
+        return fresh + sum(page in self._idle for page in shared) <= len(self._idle)
+
+    def take(self, shared: Sequence[int], fresh: int) -> list[int]:
+        """Hold the `shared` pages and `fresh` empty ones, and return the latter."""
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = [self._idle.popitem(last=False)[0] for _ in range(fresh)]
+        for page in pages:
+            for key in self._keys_of.pop(page, ()):
+                del self._page_of[key]
+        for page in (*shared, *pages):
+            self._holders[page] += 1
+        return pages
+
+    def remember(self, keys: Iterable[bytes], pages: Iterable[int]) -> None:
+        for key, page in zip(keys, pages, strict=False):
+            if key not in self._page_of:
+                self._page_of[key] = page
+                self._keys_of.setdefault(page, []).append(key)
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # the end of a prefix is evicted before its start
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._idle[page] = None
+                self._idle.move_to_end(page, last=page in self._keys_of)

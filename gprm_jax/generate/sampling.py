@@ -1,0 +1,72 @@
+"""Choosing tokens. Every setting is an array, so changing one never recompiles."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Sampling(NamedTuple):
+    """One value for each row."""
+
+    seed: Any  # [B, 2] uint32
+    sample: Any  # which of its request's n samples the row is
+    temperature: Any
+    top_k: Any
+    top_p: Any
+
+
+def choose(
+    logits_BV: jax.Array, sampling: Sampling, position_B: jax.Array, forced_B: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's token, which is `forced_B` unless that is negative, and its log-probability."""
+    is_greedy_B = sampling.temperature == 0
+    scaled_BV = logits_BV / jnp.where(is_greedy_B, 1, sampling.temperature)[:, None]
+    logprobs_BV = jax.nn.log_softmax(scaled_BV)
+
+    def draw() -> jax.Array:
+        truncates = jnp.any((sampling.top_k > 0) | (sampling.top_p < 1))
+        kept_BV = jax.lax.cond(truncates, _truncate, lambda same, _: same, logprobs_BV, sampling)
+        return jax.vmap(_draw_one)(kept_BV, sampling.seed, sampling.sample, position_B)
+
+    best_B = logits_BV.argmax(axis=-1)
+    drawn_B = jax.lax.cond(is_greedy_B.all(), lambda: best_B, draw)
+    token_B = jnp.where(forced_B >= 0, forced_B, jnp.where(is_greedy_B, best_B, drawn_B))
+    return token_B, jnp.take_along_axis(logprobs_BV, token_B[:, None], axis=-1)[:, 0]
+
+
+def _draw_one(
+    logprobs_V: jax.Array, seed: jax.Array, sample: jax.Array, position: jax.Array
+) -> jax.Array:
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    return jax.random.categorical(
+        jax.random.fold_in(jax.random.fold_in(key, sample), position), logprobs_V
+    )
+
+
+def _truncate(logprobs_BV: jax.Array, sampling: Sampling) -> jax.Array:
+    """Top-k, then top-p of what is left. Tokens that tie at a boundary all stay."""
+    p_BV = jnp.exp(logprobs_BV)
+    in_top_k_BV = _fewest(p_BV, lambda kept: kept.sum(axis=-1) >= sampling.top_k)
+    in_top_k_BV |= (sampling.top_k == 0)[:, None]
+    p_BV *= in_top_k_BV
+    wanted_B = sampling.top_p * p_BV.sum(axis=-1)
+    in_top_p_BV = _fewest(p_BV, lambda kept: (p_BV * kept).sum(axis=-1) >= wanted_B)
+    in_top_p_BV |= (sampling.top_p == 1)[:, None]
+    return jnp.where(in_top_k_BV & in_top_p_BV, logprobs_BV, -jnp.inf)
+
+
+def _fewest(p_BV: jax.Array, are_enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """The fewest most likely tokens that are enough.
+
+    Sorting is slow on a TPU. Non-negative floats order as their bits do, so the threshold is
+    found one bit at a time.
+    """
+    bits_BV = jax.lax.bitcast_convert_type(p_BV, jnp.int32)
+
+    def try_bit(i: jax.Array, threshold_B: jax.Array) -> jax.Array:
+        raised_B = threshold_B | (1 << (30 - i))
+        return jnp.where(are_enough(bits_BV >= raised_B[:, None]), raised_B, threshold_B)
+
+    return bits_BV >= jax.lax.fori_loop(0, 31, try_bit, jnp.zeros(len(p_BV), jnp.int32))[:, None]

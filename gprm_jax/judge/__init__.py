@@ -1,0 +1,1 @@
+"""Traces, the judging protocol and the judge."""

@@ -1,0 +1,61 @@
+"""Counts that reveal a model and a protocol that do not match."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from gprm_jax.console import say, warn
+from gprm_jax.judge.trace import Judgment
+
+WARN_ABOVE = 0.05
+
+
+@dataclass
+class Health:
+    traces: int = 0
+    failed: int = 0
+    steps: int = 0
+    forced: int = 0
+    cut_off: int = 0
+    shortened: int = 0
+
+    @classmethod
+    def of(cls, judgments: Iterable[Judgment]) -> Self:
+        health = cls()
+        for judgment in judgments:
+            health.add(judgment)
+        return health
+
+    def add(self, judgment: Judgment) -> None:
+        self.traces += 1
+        self.failed += bool(judgment.error)
+        for step in judgment.steps:
+            self.steps += 1
+            self.forced += step.forced
+            self.cut_off += step.cut_off
+            self.shortened += bool(step.future_dropped)
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "traces": self.traces,
+            "failed": self.failed,
+            "steps": self.steps,
+            "shortened_steps": self.shortened,
+            "forced_share": self.forced / max(self.steps, 1),
+            "cut_off_share": self.cut_off / max(self.steps, 1),
+        }
+
+    def report(self) -> None:
+        forced, cut_off = (self.summary()[key] for key in ("forced_share", "cut_off_share"))
+        say(f"Judged {self.steps} steps: {forced:.1%} forced, {cut_off:.1%} cut off.")
+        if forced > WARN_ABOVE:
+            remedy = "Raise max_new_tokens, or check" if cut_off > WARN_ABOVE else "Check"
+            warn(
+                f"{forced:.1%} of the verdicts were forced, not written by the model. "
+                f"{remedy} that the model was trained with this protocol."
+            )
+        if self.shortened:
+            warn(
+                f"{self.shortened} steps were judged without the last steps of their solution, "
+                "to fit the context (see future_dropped)."
+            )

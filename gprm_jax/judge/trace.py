@@ -1,0 +1,127 @@
+"""What goes into a judge, and what comes out."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from gprm_jax.errors import InputError
+
+# Blank lines inside code or display maths do not end a step.
+_BLOCK_OR_BREAK = re.compile(r"```.*?```|\$\$.*?\$\$|\\\[.*?\\\]|(?P<break>\n\s*\n)", re.DOTALL)
+
+
+def split_steps(solution: str) -> list[str]:
+    """Split at blank lines or, where there are none, at line ends."""
+    solution = solution.replace("\r\n", "\n").strip()
+    for pattern in (_BLOCK_OR_BREAK.pattern, _BLOCK_OR_BREAK.pattern.replace(r"\n\s*\n", r"\n")):
+        cuts = [m.start() for m in re.finditer(pattern, solution, re.DOTALL) if m["break"]]
+        if cuts:
+            break
+    pieces = (solution[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+    return [piece.strip() for piece in pieces if piece.strip()]
+
+
+@dataclass(frozen=True, init=False)
+class Trace:
+    """A problem and the steps of one solution, with labels and analyses if it is for training."""
+
+    problem: str
+    steps: tuple[str, ...]
+    id: str
+    labels: tuple[bool | None, ...]
+    analyses: tuple[str | None, ...]
+    source: str | None
+
+    def __init__(
+        self,
+        problem: str,
+        steps: Sequence[str] | str,
+        *,
+        id: str = "",
+        labels: Sequence[bool | None] | None = None,
+        analyses: Sequence[str | None] | None = None,
+        source: str | None = None,
+    ) -> None:
+        steps = split_steps(steps) if isinstance(steps, str) else steps
+        if not _is_text(problem) or not problem.strip():
+            raise InputError("'problem' must be text that is not empty.")
+        if not isinstance(steps, Sequence) or not steps or not all(map(_is_text, steps)):
+            raise InputError("'steps' must be a list of texts, or one text, and not be empty.")
+        if not _is_text(id) or not (source is None or _is_text(source)):
+            raise InputError("'id' and 'source' must be text.")
+        vars(self).update(
+            problem=problem,
+            steps=tuple(steps),
+            id=id,
+            labels=_per_step("labels", labels, len(steps), bool, "true, false"),
+            analyses=_per_step("analyses", analyses, len(steps), str, "text"),
+            source=source,
+        )
+
+    @property
+    def first_error(self) -> int | None:
+        """The first step labelled wrong."""
+        return self.labels.index(False) if False in self.labels else None
+
+    @classmethod
+    def from_dict(cls, row: Mapping[str, Any]) -> Self:
+        for name in ("problem", "steps"):
+            if name not in row:
+                raise InputError(f"'{name}' is missing; the fields are {list(row)}.")
+        optional = {name: row.get(name) for name in ("labels", "analyses", "source")}
+        name = "" if row.get("id") is None else str(row["id"])
+        return cls(row["problem"], row["steps"], id=name, **optional)
+
+
+def _is_text(value: Any) -> bool:
+    # JSON can spell half a surrogate pair, which no tokenizer or UTF-8 file accepts.
+    return isinstance(value, str) and not re.search(r"[\ud800-\udfff]", value)
+
+
+def _per_step(name: str, values: Any, steps: int, kind: type, described: str) -> tuple[Any, ...]:
+    values = [None] * steps if values is None else values
+    if not isinstance(values, list | tuple) or len(values) != steps:
+        raise InputError(f"'{name}' must be a list with one entry for each of the {steps} steps.")
+    is_valid = _is_text if kind is str else lambda value: isinstance(value, kind)
+    if not all(value is None or is_valid(value) for value in values):
+        raise InputError(f"Each of '{name}' must be {described} or null.")
+    return tuple(values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepJudgment:
+    correct: bool
+    p_correct: float
+    analysis: str
+    forced: bool  # a sample had no verdict, so probabilities alone gave it one
+    log_odds: float  # still ranks steps where p_correct has saturated
+    cut_off: bool  # a sample reached max_new_tokens
+    future_dropped: int  # later steps left out so that the prompt fits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgment:
+    """A trace's judged steps, or the reason that it could not be judged."""
+
+    id: str
+    steps: tuple[StepJudgment, ...] = ()
+    error: str | None = None
+
+    @property
+    def first_error(self) -> int | None:
+        """The 0-based index of the first step judged wrong, or None if all are right."""
+        if self.error:  # None would read as "no mistakes"
+            raise InputError(f"Trace {self.id!r} was not judged: {self.error}")
+        return next((index for index, step in enumerate(self.steps) if not step.correct), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.error:
+            return {"id": self.id, "error": self.error}
+        steps = [asdict(step) for step in self.steps]
+        return {"id": self.id, "first_error": self.first_error, "steps": steps}
+
+    @classmethod
+    def from_dict(cls, row: Mapping[str, Any]) -> Self:
+        steps = tuple(StepJudgment(**step) for step in row.get("steps", ()))
+        return cls(id=row["id"], steps=steps, error=row.get("error"))

@@ -1,0 +1,1 @@
+"""The decoder, token forests, sharding and model files."""

@@ -1,0 +1,47 @@
+"""Attention over a token forest: token i sees token j when `j <= i < end[j]`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from gprm_jax.model.blockwise import blockwise_attention
+from gprm_jax.model.sharding import platform, split
+from gprm_jax.model.splash import splash_attention
+
+# (scaled queries [B, T, N, H], keys [B, T, K, H], values [B, T, K, H]) -> [B, T, N, H]
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+Kernel = Literal["splash", "blockwise"]
+
+
+def forest_attention(end_BT: jax.Array | None, mesh: Mesh, kernel: Kernel | None = None) -> Attend:
+    """The attention of one batch. Without `end_BT` each row is one causal sequence.
+
+    The kernel follows the platform. Splash attention asked for off a TPU is interpreted.
+    """
+    on_tpu = platform(mesh) == "tpu"
+    if (kernel or ("splash" if on_tpu else "blockwise")) == "splash":
+        block = 128
+        run = partial(splash_attention, interpret=not on_tpu)
+    else:
+        # A CPU is fastest on blocks that stay in its cache; a GPU needs larger ones to be busy.
+        block = 64 if platform(mesh) == "cpu" else 512
+        run = partial(blockwise_attention, block=block)
+
+    def on_shard(q: jax.Array, k: jax.Array, v: jax.Array, end: jax.Array | None) -> jax.Array:
+        B, T = q.shape[:2]
+        extra = -T % block
+        q, k, v = (jnp.pad(x, [(0, 0), (0, extra), (0, 0), (0, 0)]) for x in (q, k, v))
+        if end is not None:
+            only_itself = jnp.broadcast_to(jnp.arange(T, T + extra) + 1, (B, extra))
+            end = jnp.concatenate([end, only_itself], axis=1)
+        return run(q, k, v, end)[:, :T]
+
+    heads = split("BTNH")
+    sharded = jax.shard_map(
+        on_shard, in_specs=(heads, heads, heads, split("BT")), out_specs=heads, check_vma=False
+    )
+    return lambda q_BTNH, k_BTKH, v_BTKH: sharded(q_BTNH, k_BTKH, v_BTKH, end_BT)

@@ -1,0 +1,143 @@
+"""The architecture, read from a Hugging Face `config.json` with nothing guessed."""
+
+from typing import Any, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from gprm_jax.errors import InputError
+from gprm_jax.settings import Settings
+
+_COPIED_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "rms_norm_eps",
+    "max_position_embeddings",
+    "tie_word_embeddings",
+)
+
+
+class Yarn(Settings):
+    factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+
+
+class ModelConfig(Settings):
+    model_type: Literal["qwen3", "qwen2", "llama"]
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    rms_norm_eps: PositiveFloat
+    max_position_embeddings: PositiveInt
+    tie_word_embeddings: bool
+    rope_theta: PositiveFloat
+    yarn: Yarn | None
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if self.head_dim % 2:
+            raise ValueError("head_dim must be even")
+        return self
+
+    @property
+    def context_length(self) -> int:
+        stretched = (
+            self.yarn.factor * self.yarn.original_max_position_embeddings if self.yarn else 0
+        )
+        return max(self.max_position_embeddings, int(stretched))
+
+    @classmethod
+    def from_hf(cls, hf: dict[str, Any], origin: str = "config.json") -> Self:
+        if feature := _unsupported_feature(hf):
+            raise InputError(f"{origin}: {feature} is not supported.")
+        kind, rope = hf["model_type"], _rope_parameters(hf)
+        values = {name: hf[name] for name in _COPIED_FIELDS if hf.get(name) is not None}
+        width, heads = values.get("hidden_size"), values.get("num_attention_heads")
+        if kind != "qwen3" and isinstance(width, int) and isinstance(heads, int) and heads:
+            values.setdefault("head_dim", width // heads)
+        if "rope_theta" in rope:
+            values["rope_theta"] = rope.pop("rope_theta")
+        rope.pop("partial_rotary_factor", None)
+        values |= {
+            "model_type": kind,
+            "yarn": rope if rope.pop("rope_type") == "yarn" else None,
+            "qk_norm": kind == "qwen3",
+            # A wrong bias flag cannot pass: every stored tensor must be used, and none be absent.
+            "qkv_bias": kind == "qwen2" or bool(hf.get("attention_bias")),
+            "output_bias": kind != "qwen2" and bool(hf.get("attention_bias")),
+            "mlp_bias": kind == "llama" and bool(hf.get("mlp_bias")),
+        }
+        return cls.parse(values, origin)
+
+
+def hf_config_for_export(hf: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """`hf` with RoPE and dtype spelled for both transformers 4 and 5."""
+    rope = _rope_parameters(hf)
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return hf | {
+        "rope_parameters": rope,
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": scaling if rope["rope_type"] != "default" else None,
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+
+
+def _rope_parameters(hf: dict[str, Any]) -> dict[str, Any]:
+    # As in transformers, `rope_scaling` wins: Qwen's instructions for YaRN add it by hand.
+    given = {
+        "rope_theta": hf.get("rope_theta"),
+        "partial_rotary_factor": hf.get("partial_rotary_factor"),
+        **(hf.get("rope_parameters") or {}),
+    }
+    scaling = hf.get("rope_scaling") or {}
+    if scaling:
+        given = {key: given[key] for key in ("rope_theta", "partial_rotary_factor")} | scaling
+    rope = {key: value for key, value in given.items() if value is not None}
+    old_spelling = rope.pop("type", "default")
+    rope.setdefault("rope_type", old_spelling)
+    return rope
+
+
+def _unsupported_feature(hf: dict[str, Any]) -> str | None:
+    kind = hf.get("model_type")
+    if "moe" in str(kind) or hf.get("num_experts") or hf.get("num_local_experts"):
+        return f"a mixture-of-experts (MoE) model ({kind})"
+    if kind not in ("qwen3", "qwen2", "llama"):
+        return f"model_type {kind!r} (only qwen3, qwen2 and llama are)"
+    if hf.get("quantization_config"):
+        return "a quantised model (quantization_config)"
+    if hf.get("use_sliding_window") or set(hf.get("layer_types") or ()) - {"full_attention"}:
+        return "sliding window attention (use_sliding_window, layer_types)"
+    rope = _rope_parameters(hf)
+    if rope["rope_type"] not in ("default", "yarn"):
+        return f"the RoPE type {rope['rope_type']!r}"
+    if rope.get("partial_rotary_factor", 1) != 1:
+        return "partial RoPE (partial_rotary_factor)"
+    if hf.get("rope_interleaved"):
+        return "interleaved RoPE (rope_interleaved)"
+    if hf.get("hidden_act") != "silu":
+        return f"hidden_act {hf.get('hidden_act')!r}"
+    if hf.get("attention_dropout"):
+        return "attention_dropout above 0"
+    return None

@@ -1,0 +1,183 @@
+"""The Qwen3 decoder. Qwen2 and Llama are the same code without QK-norm, and with or without biases.
+
+Legend: B rows, T tokens, D hidden size, N query heads, K key-value heads, G query heads per
+key-value head, H head size, F feed-forward size, V vocabulary, L layers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from gprm_jax.errors import InputError
+from gprm_jax.model.attention import Attend, forest_attention
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.rope import Rotation, rotate, rotation_at
+from gprm_jax.model.sharding import ROWS, split
+from gprm_jax.model.weights import EMBEDDING, HEAD, Weights
+
+
+def _under(weights: Weights, prefix: str) -> Weights:
+    start = f"{prefix}."
+    return {name.removeprefix(start): w for name, w in weights.items() if name.startswith(start)}
+
+
+def _project(x_BTI: jax.Array, weight_OI: jax.Array, dimensions: str) -> jax.Array:
+    # Cast before FSDP gathers the weight: half the bytes cross the network.
+    gathered_OI = jax.reshard(weight_OI.astype(x_BTI.dtype), split(dimensions.replace("D", "_")))
+    return jnp.einsum("bti,oi->bto", x_BTI, gathered_OI, out_sharding=split(f"BT{dimensions[0]}"))
+
+
+class Linear(nnx.Module):
+    def __init__(self, weights: Weights, dimensions: str) -> None:
+        self.dimensions = dimensions
+        self.weight = nnx.Param(weights["weight"])
+        self.bias = nnx.Param(weights["bias"]) if "bias" in weights else None
+
+    def __call__(self, x_BTI: jax.Array) -> jax.Array:
+        y_BTO = _project(x_BTI, self.weight.get_value(), self.dimensions)
+        if self.bias is not None:
+            y_BTO += self.bias.get_value().astype(y_BTO.dtype)
+        return y_BTO
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self.epsilon = config.rms_norm_eps
+        self.weight = nnx.Param(weights["weight"])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return (wide * self.weight.get_value().astype(x.dtype)).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self.head_dim = config.head_dim
+        self.q_proj = Linear(_under(weights, "q_proj"), "ND")
+        self.k_proj = Linear(_under(weights, "k_proj"), "KD")
+        self.v_proj = Linear(_under(weights, "v_proj"), "KD")
+        self.o_proj = Linear(_under(weights, "o_proj"), "DN")
+        self.q_norm = RMSNorm(_under(weights, "q_norm"), config) if config.qk_norm else None
+        self.k_norm = RMSNorm(_under(weights, "k_norm"), config) if config.qk_norm else None
+
+    def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+        B, T, _ = x_BTD.shape
+        q_BTNH, k_BTKH, v_BTKH = (
+            jnp.reshape(project(x_BTD), (B, T, -1, self.head_dim), out_sharding=split("BTNH"))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            q_BTNH, k_BTKH = self.q_norm(q_BTNH), self.k_norm(k_BTKH)
+        cos, sin = rotation
+        scale = self.head_dim**-0.5  # folded into the rotation, where it is still float32
+        q_BTNH, k_BTKH = rotate(q_BTNH, (cos * scale, sin * scale)), rotate(k_BTKH, rotation)
+        mixed_BTNH = attend(q_BTNH, k_BTKH, v_BTKH)
+        return self.o_proj(jnp.reshape(mixed_BTNH, (B, T, -1), out_sharding=split("BTN")))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, weights: Weights) -> None:
+        self.gate_proj = Linear(_under(weights, "gate_proj"), "FD")
+        self.up_proj = Linear(_under(weights, "up_proj"), "FD")
+        self.down_proj = Linear(_under(weights, "down_proj"), "DF")
+
+    def __call__(self, x_BTD: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x_BTD)) * self.up_proj(x_BTD))
+
+
+class Layer(nnx.Module):
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self.input_layernorm = RMSNorm(_under(weights, "input_layernorm"), config)
+        self.self_attn = Attention(_under(weights, "self_attn"), config)
+        self.post_attention_layernorm = RMSNorm(_under(weights, "post_attention_layernorm"), config)
+        self.mlp = FeedForward(_under(weights, "mlp"))
+
+    def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
+        x_BTD += self.self_attn(self.input_layernorm(x_BTD), rotation, attend)
+        return x_BTD + self.mlp(self.post_attention_layernorm(x_BTD))
+
+
+class Decoder(nnx.Module):
+    """A view of `weights`, stacked or not, that computes in `dtype`. Building one copies nothing."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> None:
+        self.config, self.mesh, self.dtype = config, mesh, dtype
+        self.embed_tokens = nnx.Param(weights[EMBEDDING])
+        self.lm_head = None if config.tie_word_embeddings else nnx.Param(weights[HEAD])
+        self.norm = RMSNorm(_under(weights, "norm"), config)
+        self.stacked = "layers.input_layernorm.weight" in weights
+        indices = range(config.num_hidden_layers)
+        prefixes = ["layers"] if self.stacked else [f"layers.{index}" for index in indices]
+        self.layers = nnx.List(Layer(_under(weights, prefix), config) for prefix in prefixes)
+
+    def __call__(self, tokens: Any) -> jax.Array:
+        """Float32 logits [batch, time, vocabulary] for ids [batch, time], attending causally."""
+        tokens = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
+        if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise InputError(f"Expected integer ids of shape [batch, time], got {tokens.shape}.")
+        vocabulary = self.config.vocab_size
+        if isinstance(tokens, np.ndarray) and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+            raise InputError(f"Token ids must lie between 0 and {vocabulary - 1}.")
+        return _causal_logits(self, tokens)
+
+    def scanned(
+        self, token_BT: jax.Array, position_BT: jax.Array, attend: Attend, remat: bool = False
+    ) -> jax.Array:
+        """Final hidden states, with one compiled layer body. Needs stacked weights."""
+        rotation = rotation_at(position_BT, self.config)
+
+        def apply(x_BTD: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
+            return layer(x_BTD, rotation, attend), None
+
+        body = jax.checkpoint(apply, prevent_cse=False) if remat else apply
+        return self.norm(jax.lax.scan(body, self._embed(token_BT), self.layers[0])[0])
+
+    def unrolled(
+        self, token_BT: jax.Array, position_BT: jax.Array, attend_in: Callable[[int], Attend]
+    ) -> jax.Array:
+        """Final hidden states, layer by layer: a scan would copy the layers' KV caches."""
+        rotation = rotation_at(position_BT, self.config)
+        x_BTD = self._embed(token_BT)
+        for index in range(self.config.num_hidden_layers):
+            x_BTD = self._layer(index)(x_BTD, rotation, attend_in(index))
+        return self.norm(x_BTD)
+
+    def head(self) -> jax.Array:
+        head_VD = (self.embed_tokens if self.lm_head is None else self.lm_head).get_value()
+        return jax.reshard(head_VD.astype(self.dtype), split("V_"))
+
+    def logits(self, hidden_BTD: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            "btd,vd->btv", hidden_BTD, self.head(), preferred_element_type=jnp.float32
+        )
+
+    def _embed(self, token_BT: jax.Array) -> jax.Array:
+        table_VD = self.embed_tokens.get_value()
+        return table_VD.at[token_BT].get(out_sharding=split("BTD")).astype(self.dtype)
+
+    def _layer(self, index: int) -> Layer:
+        if self.stacked:
+            return jax.tree.map(lambda stack: stack[index], self.layers[0])
+        return self.layers[index]
+
+
+def matmul_precision(dtype: str) -> Any:
+    """Accelerators multiply float32 matrices in fewer bits unless told otherwise."""
+    return jax.default_matmul_precision("highest" if dtype == "float32" else "default")
+
+
+@jax.jit
+def _causal_logits(model: Decoder, token_BT: jax.Array) -> jax.Array:
+    B, T = token_BT.shape
+    row_shards = np.prod([model.mesh.shape[axis] for axis in ROWS])
+    with jax.sharding.use_abstract_mesh(model.mesh.abstract_mesh), matmul_precision(model.dtype):
+        padded_BT = jax.reshard(jnp.pad(token_BT, [(0, -B % row_shards), (0, 0)]), split("BT"))
+        position_BT = jnp.zeros_like(padded_BT) + jnp.arange(T)
+        hidden_BTD = model.scanned(padded_BT, position_BT, forest_attention(None, model.mesh))
+        return jax.reshard(model.logits(hidden_BTD), split("__V"))[:B]

@@ -1,0 +1,106 @@
+"""Packing prompts and completions into rows in which a shared prefix appears once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Example(NamedTuple):
+    prompt: Sequence[int]
+    completion: Sequence[int]
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+
+class Forest(NamedTuple):
+    """Rows of trees laid out depth first. Each field is [rows, tokens], on the host or on devices."""
+
+    token: Any
+    position: Any  # along the token's own path
+    end: Any  # of the token's subtree: token i sees token j when j <= i < end[j]
+    parent: Any  # the token whose hidden state predicts this one
+    sequence: Any  # the example that this token completes; -1 for prompts and padding
+
+    def used_tokens(self) -> int:
+        """All but padding, which is a root without children."""
+        has_children = self.end > np.arange(self.end.shape[1]) + 1
+        return int(np.count_nonzero((self.position > 0) | has_children))
+
+    def spread(self, per_token: Sequence[Sequence[float]]) -> np.ndarray:
+        """Lay out one value for each completion token of each example; 0 elsewhere."""
+        values = np.zeros(self.token.size, np.float32)
+        sequence = self.sequence.ravel()
+        places = np.argsort(sequence, kind="stable")[np.count_nonzero(sequence < 0) :]
+        values[places] = [value for example in per_token for value in example]
+        return values.reshape(self.token.shape)
+
+
+def empty_forest(rows: int, row_length: int) -> Forest:
+    """Rows of padding, in which each token sees only itself."""
+    shape = (rows, row_length)
+    return Forest(
+        token=np.zeros(shape, np.int32),
+        position=np.zeros(shape, np.int32),
+        end=np.tile(np.arange(1, row_length + 1, dtype=np.int32), (rows, 1)),
+        parent=np.zeros(shape, np.int32),
+        sequence=np.full(shape, -1, np.int32),
+    )
+
+
+def pack(examples: Sequence[Example], row_length: int) -> Forest:
+    """As many rows as `examples` need. A tree too large for a row repeats its prefix in another."""
+    if any(not example.prompt or example.length > row_length for example in examples):
+        raise ValueError("Each example needs a prompt, and must fit in a row.")
+    rows = _assign_rows(examples, row_length)
+    forest = empty_forest(len(rows), row_length)
+    for number, members in enumerate(rows):
+        _lay_out(Forest(*(field[number] for field in forest)), examples, members)
+    return forest
+
+
+def _assign_rows(examples: Sequence[Example], row_length: int) -> list[list[tuple[int, int]]]:
+    """For each row: its examples, each with the length of prompt shared with the one before.
+
+    Sorted prompts are in depth-first order, and so is any selection of them. Each goes to the
+    row with room where it shares most.
+    """
+    rows: list[list[tuple[int, int]]] = []
+    free = np.full(len(examples), row_length)
+    shared = np.zeros(len(examples), int)
+    previous: Sequence[int] = ()
+    for index in sorted(range(len(examples)), key=lambda index: tuple(examples[index].prompt)):
+        example = examples[index]
+        np.minimum(shared, _common_length(previous, example.prompt), out=shared)
+        row = int(np.argmax(np.where(example.length - shared <= free, shared, -1)))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append((index, int(shared[row])))
+        free[row] -= example.length - shared[row]
+        previous = example.prompt
+        shared[row] = len(previous)
+    return rows
+
+
+def _lay_out(row: Forest, examples: Sequence[Example], members: list[tuple[int, int]]) -> None:
+    prompt_path = np.zeros(0, int)
+    cursor = 0
+    for index, shared in members:
+        prompt, completion = examples[index]
+        tokens = [*prompt[shared:], *completion]
+        places = np.arange(cursor, cursor + len(tokens))
+        cursor += len(tokens)
+        path = np.concatenate([prompt_path[:shared], places])
+        row.token[places] = tokens
+        row.position[path] = np.arange(len(path))
+        row.parent[path[1:]] = path[:-1]
+        row.end[path] = cursor
+        row.sequence[path[len(prompt) :]] = index
+        prompt_path = path[: len(prompt)]
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

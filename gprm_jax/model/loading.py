@@ -1,0 +1,178 @@
+"""Opening a model, wherever it lies: the hub, a Hugging Face folder, an Orbax folder or a run."""
+
+import atexit
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from fnmatch import fnmatch
+from functools import cache, cached_property
+from typing import Any
+
+import huggingface_hub
+from jax.sharding import Mesh
+
+from gprm_jax.errors import InputError
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.decoder import Decoder
+from gprm_jax.model.safetensor_files import INDEX_FILE, SINGLE_FILE, SafetensorsReader
+from gprm_jax.model.sharding import compute_dtype, decoding_mesh
+from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.model.weights import Weights, weight_specs
+from gprm_jax.storage import checkpoints
+from gprm_jax.storage.files import (
+    Path,
+    PathLike,
+    as_path,
+    is_remote,
+    read_json,
+    read_versioned,
+    sampled_bytes,
+)
+
+MODEL_MARKER = "gprm_model.json"
+RUN_MARKER = "run.json"
+CHECKPOINTS = "checkpoints"
+
+_PAPERWORK = ("README.md", "LICENSE")
+# The small files that travel with the weights.
+ASSETS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "gprm_protocol.json",
+    *_PAPERWORK,
+)
+_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-*.safetensors")
+
+
+class StoredModel:
+    """A model's config and small files. Its weights are fetched only when they are read."""
+
+    def __init__(self, name: PathLike) -> None:
+        self.name = os.fspath(name)
+        self.checkpoint: Path | None = None
+        self._home: Path | None = None  # None on the hub
+        if (path := as_path(name)).exists():
+            self._home, self.checkpoint = _locate(path)
+        self.folder = self._fetch(ASSETS)
+        self.hf_config = read_json(self.folder / "config.json")
+        self.config = ModelConfig.from_hf(self.hf_config, f"{self.name}: config.json")
+
+    @cached_property
+    def tokenizer(self) -> ChatTokenizer:
+        tokenizer = ChatTokenizer(self.folder)
+        if tokenizer.size > self.config.vocab_size:
+            raise InputError(
+                f"{self.name}: the tokenizer has {tokenizer.size} tokens, but the model only "
+                f"{self.config.vocab_size}."
+            )
+        return tokenizer
+
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """What an export needs to know beyond the config and the weights."""
+        if self.checkpoint:
+            return read_versioned(self.folder / MODEL_MARKER)
+        return {"repeats_tied_head": self._safetensors.repeats_tied_head}
+
+    def assets(self) -> dict[str, bytes]:
+        present = (name for name in ASSETS if (self.folder / name).exists())
+        return {name: (self.folder / name).read_bytes() for name in present}
+
+    def fingerprint(self) -> str:
+        """Tells models apart without reading all their weights."""
+        assets = self.assets()
+        digest = hashlib.sha256(b"".join(assets[n] for n in assets if n not in _PAPERWORK))
+        if self.checkpoint:
+            digest.update((self.checkpoint / checkpoints.MARKER).read_bytes())
+        elif self._home:
+            for path in sorted(self._home.glob("model*.safetensors")):
+                digest.update(sampled_bytes(path))
+        else:
+            digest.update(self.folder.name.encode())  # the hub's commit
+        return digest.hexdigest()
+
+    def read_weights(self, mesh: Mesh, dtype: str | None = None) -> Weights:
+        """Stacked weights on `mesh`, in `dtype` or else as they are stored."""
+        if not self.checkpoint:
+            return self._safetensors.read(mesh, dtype)
+        stored = checkpoints.describe(self.checkpoint, "weights")
+        wanted = {
+            name: spec.abstract(mesh, stored[name]["dtype"])
+            for name, spec in weight_specs(self.config).items()
+        }
+        weights = checkpoints.restore(self.checkpoint, {"weights": wanted})["weights"]
+        # Popped one by one, so that each stored array is freed as soon as it is cast.
+        return {name: weights.pop(name).astype(dtype or wanted[name].dtype) for name in wanted}
+
+    @cached_property
+    def _safetensors(self) -> SafetensorsReader:
+        return SafetensorsReader(self._fetch(_WEIGHT_FILES), self.config)
+
+    def _fetch(self, patterns: tuple[str, ...]) -> Path:
+        """A local folder that holds the files matching `patterns`."""
+        if self._home is None:
+            return _download(self.name, patterns)
+        if not is_remote(self._home):
+            return self._home
+        local = Path(tempfile.mkdtemp(dir=_scratch_folder()))
+        for file in self._home.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in (*patterns, MODEL_MARKER)):
+                file.copy(local / file.name)
+        return local
+
+
+def load_model(path: PathLike, dtype: str = "auto") -> Decoder:
+    """Load a hub id, Hugging Face folder, Orbax folder or run folder onto this host's devices.
+
+    Calling the result on ids [batch, time] gives float32 logits [batch, time, vocabulary].
+    `dtype` is "float32", "bfloat16", or "auto": float32 on a CPU and bfloat16 elsewhere.
+    """
+    stored = StoredModel(path)
+    mesh = decoding_mesh(stored.config)
+    dtype = compute_dtype(dtype, mesh)
+    return Decoder(stored.config, stored.read_weights(mesh, dtype), mesh, dtype)
+
+
+def _locate(path: Path) -> tuple[Path, Path | None]:
+    """The folder with the config and, for Orbax weights, the checkpoint to read."""
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Give the model's folder.")
+    if (path / checkpoints.MARKER).exists():
+        return path.parent.parent, path
+    is_run = (path / RUN_MARKER).exists()
+    if not is_run and not (path / MODEL_MARKER).exists():
+        return path, None
+    for folder in [path / "grpo", path / "sft"] if is_run else [path]:
+        if steps := checkpoints.committed_steps(folder / CHECKPOINTS):
+            return folder, folder / CHECKPOINTS / str(steps[-1])
+    raise InputError(f"{path} holds no finished checkpoint yet.")
+
+
+def _download(name: str, patterns: tuple[str, ...]) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or os.path.isdir(os.path.dirname(name)):
+        raise InputError(f"The model {name} does not exist.")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub client passes on the errors of its HTTP library
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"{name} is not a folder here, and could not be fetched from the Hugging Face hub "
+            f"({reason}). Check the name and the connection; a gated model needs HF_TOKEN."
+        ) from None
+
+
+@cache
+def _scratch_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="gprm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

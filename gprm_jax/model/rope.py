@@ -1,0 +1,58 @@
+"""Rotary position embeddings, plain or stretched with YaRN."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gprm_jax.model.config import ModelConfig, Yarn
+
+Rotation = tuple[jax.Array, jax.Array]
+
+
+def rotation_at(position_BT: jax.Array, config: ModelConfig) -> Rotation:
+    """Cosines and sines, each [B, T, 1, H/2]."""
+    # Rounded to float32 where transformers rounds: at long positions the last bit shows.
+    exponent = np.arange(0, config.head_dim, 2, dtype=np.float32) / np.float32(config.head_dim)
+    period = (config.rope_theta ** exponent.astype(np.float64)).astype(np.float32)
+    frequency, gain = 1 / period, 1.0
+    if yarn := config.yarn:
+        kept = 1 - _stretched_share(yarn, config)
+        frequency = 1 / (np.float32(yarn.factor) * period) * (1 - kept) + frequency * kept
+        gain = _gain(yarn)
+    angle = position_BT[:, :, None, None].astype(jnp.float32) * frequency
+    return gain * jnp.cos(angle), gain * jnp.sin(angle)
+
+
+def rotate(x_BTNH: jax.Array, rotation: Rotation) -> jax.Array:
+    cos, sin = rotation
+    real, imaginary = jnp.split(x_BTNH.astype(jnp.float32), 2, axis=-1)
+    turned = [real * cos - imaginary * sin, imaginary * cos + real * sin]
+    return jnp.concatenate(turned, axis=-1).astype(x_BTNH.dtype)
+
+
+def _stretched_share(yarn: Yarn, config: ModelConfig) -> np.ndarray:
+    """0 for channels that turn often within the original context, 1 for those that barely do."""
+
+    def channel_turning(times: float) -> float:
+        period = yarn.original_max_position_embeddings / (2 * math.pi * times)
+        return config.head_dim / 2 * math.log(period, config.rope_theta)
+
+    first, last = channel_turning(yarn.beta_fast), channel_turning(yarn.beta_slow)
+    if yarn.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, config.head_dim - 1)
+    channel = np.arange(config.head_dim // 2, dtype=np.float32)
+    return np.clip((channel - first) / ((last - first) or 1e-3), 0, 1)
+
+
+def _gain(yarn: Yarn) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(yarn.factor, 1))
+
+    if yarn.attention_factor is not None:
+        return yarn.attention_factor
+    if yarn.mscale and yarn.mscale_all_dim:
+        return gain(yarn.mscale) / gain(yarn.mscale_all_dim)
+    return gain(1)

@@ -1,0 +1,193 @@
+"""Weights in safetensors files, read and written one tensor at a time."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from safetensors import SafetensorError, safe_open
+
+from gprm_jax.errors import InputError
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.sharding import sharding
+from gprm_jax.model.weights import (
+    EMBEDDING,
+    HEAD,
+    Weights,
+    hf_name,
+    is_stacked,
+    layer_names,
+    weight_specs,
+)
+from gprm_jax.storage.files import Path, read_json, require_file, to_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_CODES = {name: code for code, name in _DTYPES.items()}
+_ROWS_COMPARED_AT_ONCE = 8192
+
+
+class SafetensorsReader:
+    """A local model's tensors, checked against its config before any is read."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self.folder, self.config = folder, config
+        self._files: dict[str, Path] = {}
+        self._layouts: dict[str, tuple[tuple[int, ...], str]] = {}
+        for file in _weight_files(folder):
+            self._index(file)
+        # Some tied checkpoints store the head although it equals the embedding.
+        self.repeats_tied_head = config.tie_word_embeddings and HEAD in self._files
+        self._check()
+
+    def read(self, mesh: Mesh, dtype: str | None) -> Weights:
+        """Stacked weights; each device's shard is read from disk on its own."""
+        weights = {}
+        for name, spec in weight_specs(self.config).items():
+            read_shard = partial(self._read_shard, name, spec.shape, dtype)
+            weights[name] = jax.make_array_from_callback(
+                spec.shape, sharding(mesh, spec.dimensions), read_shard
+            ).block_until_ready()
+        return weights
+
+    def _read_shard(
+        self, name: str, shape: tuple[int, ...], dtype: str | None, index: Any
+    ) -> np.ndarray:
+        index = tuple(slice(*part.indices(size)) for part, size in zip(index, shape, strict=True))
+        tensors = [hf_name(part) for part in layer_names(name, self.config)]
+        dtype = dtype or jnp.result_type(*(self._layouts[tensor][1] for tensor in tensors)).name
+        if not is_stacked(name):
+            return self._slice(tensors[0], index).astype(dtype, copy=False)
+        shard = np.empty([part.stop - part.start for part in index], dtype)
+        for layer, tensor in enumerate(tensors):
+            shard[layer] = self._slice(tensor, index[1:])
+        return shard
+
+    def _slice(self, tensor: str, index: tuple[slice, ...]) -> np.ndarray:
+        # Opened anew each time, or the mapped pages add up to a second copy of the model.
+        with safe_open(self._files[tensor], "numpy") as file:
+            return file.get_slice(tensor)[index]
+
+    def _index(self, path: Path) -> None:
+        require_file(path)
+        try:
+            with safe_open(path, "numpy") as file:
+                for tensor in file.keys():  # noqa: SIM118 (not a dict)
+                    view = file.get_slice(tensor)
+                    if tensor in self._files:
+                        raise InputError(f"{self.folder} stores {tensor} twice.")
+                    if view.get_dtype() not in _DTYPES:
+                        raise InputError(
+                            f"{path}: {tensor} is {view.get_dtype()}. Quantised weights are not "
+                            "supported, only float32, bfloat16 and float16."
+                        )
+                    self._files[tensor] = path
+                    self._layouts[tensor] = tuple(view.get_shape()), _DTYPES[view.get_dtype()]
+        except SafetensorError as error:
+            raise InputError(
+                f"{path} is truncated or damaged ({error}). Download or copy it again."
+            ) from None
+
+    def _check(self) -> None:
+        expected = {
+            hf_name(part): spec.shape[1:] if is_stacked(name) else spec.shape
+            for name, spec in weight_specs(self.config).items()
+            for part in layer_names(name, self.config)
+        }
+        if self.repeats_tied_head:
+            expected[HEAD] = expected[hf_name(EMBEDDING)]
+        # Old Llama checkpoints store the RoPE table, which the config determines.
+        stored = {tensor for tensor in self._files if not tensor.endswith("rotary_emb.inv_freq")}
+        for problem, tensors in [
+            ("lacks tensors that its config.json needs", expected.keys() - stored),
+            ("has tensors that its config.json has no use for", stored - expected.keys()),
+        ]:
+            if tensors:
+                raise InputError(
+                    f"{self.folder} {problem}: {min(tensors)} ({len(tensors)} in all)."
+                )
+        for tensor, shape in expected.items():
+            if (found := self._layouts[tensor][0]) != shape:
+                raise InputError(
+                    f"{self.folder}: {tensor} has shape {found}, but config.json implies {shape}."
+                )
+        if self.repeats_tied_head and not self._head_equals_embedding():
+            raise InputError(
+                f"{self.folder}: config.json sets tie_word_embeddings, but {HEAD} differs from "
+                "the embedding. Set it to false to use that head."
+            )
+
+    def _head_equals_embedding(self) -> bool:
+        rows = self.config.vocab_size
+        blocks = (
+            (slice(start, min(start + _ROWS_COMPARED_AT_ONCE, rows)),)
+            for start in range(0, rows, _ROWS_COMPARED_AT_ONCE)
+        )
+        return all(
+            np.array_equal(self._slice(HEAD, block), self._slice(hf_name(EMBEDDING), block))
+            for block in blocks
+        )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).exists():
+        raise InputError(f"{folder} has no {SINGLE_FILE}. Weights are read from safetensors only.")
+    names = set(read_json(folder / INDEX_FILE).get("weight_map", {}).values())
+    if any(os.path.basename(name) != name for name in names):
+        raise InputError(f"{folder / INDEX_FILE} names a file outside its folder.")
+    return [folder / name for name in sorted(names)]
+
+
+Layouts = dict[str, jax.ShapeDtypeStruct]
+
+
+def write_file(path: Path, layouts: Layouts, fetch: Callable[[str], np.ndarray]) -> None:
+    """Write tensors as they are fetched; the library's writer wants all of them in memory."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, layout in layouts.items():
+        header[name] = {
+            "dtype": _CODES[layout.dtype.name],
+            "shape": layout.shape,
+            "data_offsets": [offset, offset := offset + _bytes(layout)],
+        }
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with open(path, "wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name, layout in layouts.items():
+            file.write(np.ascontiguousarray(fetch(name), layout.dtype).view(np.uint8).data)
+
+
+def write_model(
+    folder: Path, layouts: Layouts, fetch: Callable[[str], np.ndarray], file_bytes: int
+) -> None:
+    """Write one file, or several of at most `file_bytes` with an index. Fetches in order."""
+    files: list[Layouts] = [{}]
+    for name, layout in layouts.items():
+        if files[-1] and sum(map(_bytes, [layout, *files[-1].values()])) > file_bytes:
+            files.append({})
+        files[-1][name] = layout
+    if len(files) == 1:
+        return write_file(folder / SINGLE_FILE, layouts, fetch)
+    weight_map = {}
+    for number, members in enumerate(files, start=1):
+        file_name = f"model-{number:05}-of-{len(files):05}.safetensors"
+        write_file(folder / file_name, members, fetch)
+        weight_map |= dict.fromkeys(members, file_name)
+    metadata = {"total_size": sum(map(_bytes, layouts.values()))}
+    (folder / INDEX_FILE).write_text(to_json({"metadata": metadata, "weight_map": weight_map}))
+
+
+def _bytes(layout: jax.ShapeDtypeStruct) -> int:
+    return math.prod(layout.shape) * layout.dtype.itemsize

@@ -1,0 +1,114 @@
+"""The data × FSDP × tensor mesh, and the one table that maps arrays onto it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from pydantic import PositiveInt
+
+from gprm_jax.errors import InputError
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.settings import Settings
+
+AXES = ("data", "fsdp", "tensor")
+ROWS = ("data", "fsdp")
+
+# The mesh axis that splits each dimension. Letters are those of the legend in `decoder`.
+_SPLIT_BY: dict[str, Any] = {
+    "B": ROWS,
+    "D": "fsdp",
+    "N": "tensor",
+    "K": "tensor",
+    "F": "tensor",
+    "V": "tensor",
+}
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+def split(dimensions: str) -> P:
+    """The sharding of an array, by the letters of its dimensions; `_` is never split.
+
+    FSDP splits rows where there are rows, and otherwise the hidden dimension.
+    """
+    if "B" in dimensions:
+        dimensions = dimensions.replace("D", "_")
+    return P(*(_SPLIT_BY.get(letter) for letter in dimensions))
+
+
+def sharding(mesh: Mesh, dimensions: str) -> NamedSharding:
+    return NamedSharding(mesh, split(dimensions))
+
+
+class MeshSettings(Settings):
+    data: PositiveInt = 1
+    fsdp: PositiveInt | Literal["auto"] = "auto"
+    tensor: PositiveInt = 1
+
+
+def training_mesh(
+    settings: MeshSettings, config: ModelConfig, devices: Sequence[Any] | None = None
+) -> Mesh:
+    devices = devices or jax.devices()
+    data, tensor = settings.data, settings.tensor
+    for name, size in _tensor_split_sizes(config).items():
+        if size % tensor:
+            raise InputError(f"mesh.tensor={tensor} does not divide the model's {name} ({size}).")
+    fsdp = max(1, len(devices) // (data * tensor)) if settings.fsdp == "auto" else settings.fsdp
+    if config.hidden_size % fsdp:
+        raise InputError(
+            f"mesh.fsdp={fsdp} does not divide the model's hidden_size ({config.hidden_size}). "
+            "Give some of the devices to mesh.data."
+        )
+    if data * fsdp * tensor != len(devices):
+        raise InputError(
+            f"mesh.data={data} × mesh.fsdp={fsdp} × mesh.tensor={tensor} needs "
+            f"{data * fsdp * tensor} devices, but the job has {len(devices)}."
+        )
+    if (per_host := devices_per_host(devices)) % tensor:
+        raise InputError(f"mesh.tensor={tensor} does not divide a host's {per_host} devices.")
+    return _mesh(devices, (data, fsdp, tensor))
+
+
+def decoding_mesh(config: ModelConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """As much tensor parallelism as the model and one host allow; the other chips are replicas."""
+    devices = devices or jax.local_devices()
+    tensor = np.gcd.reduce([devices_per_host(devices), *_tensor_split_sizes(config).values()])
+    return _mesh(devices, (len(devices) // tensor, 1, tensor))
+
+
+def storage_mesh(config: ModelConfig) -> Mesh:
+    """For converting: the weights are spread over as many of this host's devices as divide them."""
+    devices = jax.local_devices()
+    fsdp = np.gcd(len(devices), config.hidden_size)
+    return _mesh(devices[:fsdp], (1, fsdp, 1))
+
+
+def devices_per_host(devices: Sequence[Any]) -> int:
+    return len(devices) // len({device.process_index for device in devices})
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def compute_dtype(name: str, mesh: Mesh) -> str:
+    if name == "auto":
+        return "float32" if platform(mesh) == "cpu" else "bfloat16"
+    if name not in ("float32", "bfloat16"):
+        raise InputError(f"dtype must be auto, float32 or bfloat16, not {name!r}.")
+    return name
+
+
+def _tensor_split_sizes(config: ModelConfig) -> dict[str, int]:
+    names = ("num_key_value_heads", "intermediate_size", "vocab_size")
+    return {name: getattr(config, name) for name in names}
+
+
+def _mesh(devices: Sequence[Any], shape: tuple[int, int, int]) -> Mesh:
+    # Host by host, so that a tensor group and the rows it reads never span hosts.
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    return Mesh(np.array(ordered).reshape(shape), AXES, axis_types=(AxisType.Explicit,) * 3)

@@ -1,0 +1,43 @@
+"""Forest attention on a TPU, with the splash attention kernel."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+_LARGEST_BLOCK = 512
+
+
+def splash_attention(
+    q_BTNH: jax.Array,
+    k_BTKH: jax.Array,
+    v_BTKH: jax.Array,
+    end_BT: jax.Array | None,
+    interpret: bool,
+) -> jax.Array:
+    _, T, N, _ = q_BTNH.shape
+    block = math.gcd(T, _LARGEST_BLOCK)
+    sizes = splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_q_dq=block,
+        block_kv_dq=block,
+    )
+
+    def one_row(row: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+        *qkv_TNH, end_T = row
+        mask: splash.MultiHeadMask | jax.Array
+        if end_T is None:  # a static mask needs no T × T array
+            mask = splash.MultiHeadMask([splash.CausalMask((T, T))] * N)
+        else:
+            query, key = jnp.arange(T)[:, None], jnp.arange(T)
+            mask = ((key <= query) & (query < end_T))[None]
+        kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
+        # jax 0.10 turns this flag into a tracer and then branches on it. It only names a scope.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+        return kernel(*(jnp.swapaxes(x, 0, 1) for x in qkv_TNH)).swapaxes(0, 1)
+
+    return jax.lax.map(one_row, (q_BTNH, k_BTKH, v_BTKH, end_BT))

@@ -1,0 +1,86 @@
+"""A tokenizer with its chat template: the one place where text becomes ids."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gprm_jax.errors import InputError
+from gprm_jax.storage.files import Path, read_json
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
+
+
+class ChatTokenizer:
+    def __init__(self, folder: Path) -> None:
+        if not has_tokenizer(folder):
+            raise InputError(f"{folder} has no tokenizer.json.")
+        # transformers otherwise warns that PyTorch is missing, which a tokenizer does not need.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        try:
+            self._hf = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+        except Exception as error:  # the Rust parser raises bare exceptions
+            raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
+        self._folder = folder
+        self._backend = self._hf.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.size: int = len(self._hf)
+        self.added_tokens: tuple[str, ...] = tuple(self._hf.get_added_vocab())
+        self.end_of_turn = self._find_end_of_turn()
+        self.stop_ids = self._find_stop_ids()
+        # A prompt is measured, sampled from and scored in quick succession.
+        self.prompt_ids = lru_cache(maxsize=1024)(self._prompt_ids)
+
+    @property
+    def can_think(self) -> bool:
+        question = (Message("user", "?"),)
+        thinking = self._render(question, thinking=True)
+        return thinking != self._render(question, thinking=False) or "<think>" in thinking
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def _prompt_ids(self, messages: tuple[Message, ...], thinking: bool) -> tuple[int, ...]:
+        return tuple(self.encode(self._render(messages, thinking)))
+
+    def _render(self, messages: Sequence[Message], thinking: bool, answer: bool = True) -> str:
+        if not self._hf.chat_template:
+            raise InputError(f"{self._folder} has no chat template. Use an instruction model.")
+        return self._hf.apply_chat_template(
+            [message._asdict() for message in messages],
+            tokenize=False,
+            add_generation_prompt=answer,
+            enable_thinking=thinking,
+        )
+
+    def _find_end_of_turn(self) -> int:
+        """The token with which the template closes an answer. Base models name another as EOS."""
+        if self._hf.chat_template:
+            chat = [Message("user", "?"), Message("assistant", "ANSWER")]
+            closing = self._render(chat, thinking=False, answer=False).rpartition("ANSWER")[2]
+            for token in self.encode(closing):
+                if self.decode([token]) in self.added_tokens:
+                    return token
+        if self._hf.eos_token_id is None:
+            raise InputError(f"The tokenizer in {self._folder} has no end-of-sequence token.")
+        return self._hf.eos_token_id
+
+    def _find_stop_ids(self) -> tuple[int, ...]:
+        ids = [self.end_of_turn, self._hf.eos_token_id]
+        if (path := self._folder / "generation_config.json").exists():
+            declared = read_json(path).get("eos_token_id")
+            ids += declared if isinstance(declared, list) else [declared]
+        return tuple(dict.fromkeys(token for token in ids if token is not None))

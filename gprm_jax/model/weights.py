@@ -1,0 +1,108 @@
+"""Every weight's name, shape and sharding.
+
+Weights are a flat dict under Hugging Face's names and in its [out, in] layout. For training, the
+layers are stacked along a leading axis, so `layers.mlp.up_proj.weight` holds all of them.
+"""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.sharding import sharding
+
+Weights = dict[str, jax.Array]
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    shape: tuple[int, ...]
+    dimensions: str
+
+    def abstract(self, mesh: Mesh, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, dtype, sharding=sharding(mesh, self.dimensions))
+
+
+def weight_specs(config: ModelConfig) -> dict[str, WeightSpec]:
+    sizes = {
+        "L": config.num_hidden_layers,
+        "V": config.vocab_size,
+        "D": config.hidden_size,
+        "_": config.hidden_size,
+        "F": config.intermediate_size,
+        "H": config.head_dim,
+        "N": config.num_attention_heads * config.head_dim,
+        "K": config.num_key_value_heads * config.head_dim,
+    }
+    table = {
+        EMBEDDING: "VD",
+        "norm.weight": "_",
+        "layers.input_layernorm.weight": "L_",
+        "layers.post_attention_layernorm.weight": "L_",
+    }
+    for name, dimensions, has_bias in [
+        ("self_attn.q_proj", "LND", config.qkv_bias),
+        ("self_attn.k_proj", "LKD", config.qkv_bias),
+        ("self_attn.v_proj", "LKD", config.qkv_bias),
+        ("self_attn.o_proj", "LDN", config.output_bias),
+        ("mlp.gate_proj", "LFD", config.mlp_bias),
+        ("mlp.up_proj", "LFD", config.mlp_bias),
+        ("mlp.down_proj", "LDF", config.mlp_bias),
+    ]:
+        table[f"layers.{name}.weight"] = dimensions
+        if has_bias:
+            table[f"layers.{name}.bias"] = dimensions[:2].replace("D", "_")
+    if config.qk_norm:
+        table["layers.self_attn.q_norm.weight"] = table["layers.self_attn.k_norm.weight"] = "LH"
+    if not config.tie_word_embeddings:
+        table[HEAD] = "VD"
+    return {
+        name: WeightSpec(tuple(sizes[letter] for letter in dimensions), dimensions)
+        for name, dimensions in table.items()
+    }
+
+
+def is_stacked(name: str) -> bool:
+    return name.startswith("layers.") and not name.split(".")[1].isdigit()
+
+
+def layer_names(name: str, config: ModelConfig) -> list[str]:
+    """The names of the tensors that make up a weight: one per layer if it is stacked."""
+    if not is_stacked(name):
+        return [name]
+    return [name.replace(".", f".{layer}.", 1) for layer in range(config.num_hidden_layers)]
+
+
+def hf_name(name: str) -> str:
+    return name if name == HEAD else f"model.{name}"
+
+
+def unstack(weights: Weights, config: ModelConfig) -> Weights:
+    """One array per layer, which decoding reads in place instead of slicing it for each token."""
+    unstacked: Weights = {}
+    for name, array in weights.items():
+        parts = jnp.unstack(array) if is_stacked(name) else [array]
+        unstacked.update(zip(layer_names(name, config), parts, strict=True))
+    return unstacked
+
+
+def random_weights(specs: dict[str, WeightSpec], mesh: Mesh, seed: int) -> Weights:
+    """Float32 weights for training from scratch. The values do not depend on the mesh."""
+
+    def draw(name: str, spec: WeightSpec) -> jax.Array:
+        if name.endswith("norm.weight"):
+            return jnp.ones(spec.shape)
+        if name.endswith(("bias", "lora_B.weight")):
+            return jnp.zeros(spec.shape)
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+        return jax.random.normal(key, spec.shape) * (3 * spec.shape[-1]) ** -0.5
+
+    shardings = {name: sharding(mesh, spec.dimensions) for name, spec in specs.items()}
+    return jax.jit(lambda: {n: draw(n, s) for n, s in specs.items()}, out_shardings=shardings)()

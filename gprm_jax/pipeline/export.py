@@ -1,0 +1,54 @@
+"""An export with its judging protocol and model card."""
+
+from typing import Any
+
+from jax.sharding import Mesh
+
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.model.conversion import export_model
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.storage.files import Path
+
+_CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [process-reward-model, gprm]
+---
+
+# {name}
+
+{history}
+
+```python
+from gprm_jax import Judge
+
+judge = Judge.from_pretrained("path/to/this/folder")
+print(judge("What is 2 + 3?", ["2 + 3 = 6."]).first_error)
+```
+
+The weights also load with `AutoModelForCausalLM.from_pretrained` in transformers.
+`gprm_protocol.json` holds the prompt template and the verdict format. The licence of the
+starting model applies.
+"""
+
+
+def export_judge(
+    model: StoredModel, target: Path, mesh: Mesh, dtype: str | None, overwrite: bool = False
+) -> None:
+    saved = Protocol.saved_with(model)
+    files = saved.files() if saved else Protocol().files(assumed=True)
+    if "README.md" not in model.assets():  # a converted model keeps its own card
+        files["README.md"] = _CARD.format(name=target.name, history=_history(model.notes)).encode()
+    export_model(model, target, mesh, files, dtype, overwrite)
+
+
+def _history(notes: dict[str, Any]) -> str:
+    if "stages" not in notes:
+        return "Converted with gprm-jax, which did not train it."
+    start = f"`{notes['started_from']}`" if notes["started_from"] else "random weights"
+    return (
+        "A generative process reward model: it reads a solution and says, step by step and with "
+        f"reasons, where it goes wrong. Trained with gprm-jax from {start}, by "
+        f"{' and then '.join(notes['stages'])}, on {notes['data']}."
+    )

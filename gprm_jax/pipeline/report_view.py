@@ -1,0 +1,50 @@
+"""The end of a run, for the terminal."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.judge.view import judgment_table
+
+_NAMES = {"untrained": "untrained", "sft": "SFT", "grpo": "GRPO"}
+
+
+def show_report(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if example := report.get("example"):
+        trace = Trace(example["problem"], example["steps"])
+        console.print(judgment_table(trace, Judgment.from_dict(example["judgment"])), "")
+    if "evaluation" in report:
+        console.print(_score_table(report))
+    if gain := report.get("grpo_gain"):
+        low, high = gain["f1_interval"]
+        console.print(f"GRPO against SFT: {gain['f1']:+.1f} F1 ({low:+.1f} to {high:+.1f})\n")
+    for name, path in report["outputs"].items():
+        console.print(f"{name.capitalize() + ':':8}{path}", soft_wrap=True)
+
+
+def _score_table(report: dict[str, Any]) -> Table:
+    headings = ("F1", "95% interval", "With error", "Without", "Coverage", "Forced", "Cut off")
+    table = Table(
+        "Model",
+        *(Column(heading, justify="right") for heading in headings),
+        title=f"First-error F1 on {report['final']['solutions']} held-out solutions",
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+    )
+    for name, scores in report["evaluation"].items():
+        table.add_row(
+            _NAMES[name],
+            f"{scores['f1']:.1f}",
+            "{:.1f}–{:.1f}".format(*scores["f1_interval"]),
+            f"{scores['accuracy_with_error']:.1f}",
+            f"{scores['accuracy_without_error']:.1f}",
+            f"{scores['coverage']:.1f}%",
+            f"{scores['forced_share']:.1%}",
+            f"{scores['cut_off_share']:.1%}",
+        )
+    return table

@@ -1,0 +1,129 @@
+"""A run folder: what it was started with, and how far it has come."""
+
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any
+
+import yaml
+
+from gprm_jax import hosts, preemption
+from gprm_jax.errors import InputError, Preempted
+from gprm_jax.model.loading import CHECKPOINTS, RUN_MARKER
+from gprm_jax.recipe import Recipe
+from gprm_jax.storage.checkpoints import committed_steps
+from gprm_jax.storage.chunks import has_chunks
+from gprm_jax.storage.files import (
+    FORMAT_VERSION,
+    Path,
+    read_versioned,
+    remove,
+    write_text,
+    write_versioned,
+)
+
+Summary = dict[str, Any]
+
+MODELS = ("untrained", "sft", "grpo")
+_SUMMARY_FILE = "summary.json"
+_LIBRARIES = ("gprm-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
+
+# The stages in order, each with the recipe keys that it is the first to depend on.
+_KEYS = {
+    "data": ("seed", "data"),
+    "base": ("model", "from_scratch", "dtype", "protocol"),
+    "sft": ("sft",),
+    "mining": ("mining",),
+    "grpo": ("grpo",),
+    "hf": ("export",),
+    "evaluation": ("evaluation",),
+}
+# These change how the work is done or watched, not what is learnt.
+_FREE_TO_CHANGE = (
+    "rows_per_device",
+    "remat",
+    "validate_every",
+    "validation_size",
+    "checkpoint_every",
+    "keep_checkpoints",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def require_ours(self) -> None:
+        if not self.path.exists() or (self.path / RUN_MARKER).exists():
+            return
+        if not self.path.is_dir() or any(e.name[0] != "." for e in self.path.iterdir()):
+            raise InputError(
+                f"{self.path} is not a run folder and not empty. Choose another --out."
+            )
+
+    def begin(self, recipe: Recipe, fingerprints: dict[str, str]) -> None:
+        """Record the recipe. One that contradicts the work already saved here is refused."""
+        now = recipe.model_dump(mode="json")
+        if (self.path / RUN_MARKER).exists():
+            stored = read_versioned(self.path / RUN_MARKER)
+            before = Recipe.parse(stored["recipe"], str(self.path)).model_dump(mode="json")
+            changes = dict(_differences(before, now)) | {
+                key: f"the contents of {key} changed"
+                for key, digest in fingerprints.items()
+                if stored["fingerprints"].get(key, digest) != digest
+            }
+            self._accept(changes)
+        versions = {name: metadata.version(name) for name in _LIBRARIES}
+        record = {"recipe": now, "fingerprints": fingerprints, "versions": versions}
+        write_versioned(self.path / RUN_MARKER, record)
+        readable = {"format_version": FORMAT_VERSION, **now}
+        write_text(self.path / "recipe.yaml", yaml.safe_dump(readable, sort_keys=False))
+
+    def once(self, stage: str, work: Callable[[Path], Summary]) -> Summary:
+        """Run a stage in its folder unless it is finished, and return its summary."""
+        if not hosts.on_leader(lambda: self.is_finished(stage)):
+            if preemption.requested():
+                raise Preempted
+            summary = work(self.path / stage)
+            hosts.on_leader(lambda: write_versioned(self.path / stage / _SUMMARY_FILE, summary))
+        return read_versioned(self.path / stage / _SUMMARY_FILE)
+
+    def is_finished(self, stage: str) -> bool:
+        return (self.path / stage / _SUMMARY_FILE).exists()
+
+    def has_work(self, stage: str) -> bool:
+        """Whether a stage has saved anything that is costly to make again."""
+        folder = self.path / stage
+        if stage == "evaluation":
+            return any(has_chunks(folder / model) for model in MODELS)
+        if stage == "hf":
+            return (folder / "config.json").exists()
+        return has_chunks(folder) or (
+            stage != "base" and bool(committed_steps(folder / CHECKPOINTS))
+        )
+
+    def _accept(self, changes: dict[str, str]) -> None:
+        stages = list(_KEYS)
+        saved = max((i + 1 for i, stage in enumerate(stages) if self.has_work(stage)), default=0)
+        stage_of = {key: i for i, stage in enumerate(stages) for key in _KEYS[stage]}
+        affected = {
+            key: stage_of[section]
+            for key in changes
+            if (section := key.split(".")[0]) in stage_of and not key.endswith(_FREE_TO_CHANGE)
+        }
+        if refused := [changes[key] for key, stage in affected.items() if stage < saved]:
+            raise InputError(
+                f"{self.path} holds work from another recipe: {'; '.join(refused)}. "
+                "Undo that to resume, or choose another --out."
+            )
+        for stage in reversed(stages[min(affected.values(), default=len(stages)) :]):
+            remove(self.path / stage / _SUMMARY_FILE)
+            remove(self.path / stage)
+
+
+def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in before | now:
+            yield from _differences(before.get(name), now.get(name), f"{key}.{name}".lstrip("."))
+    elif before != now:
+        short = len(f"{before}{now}") < 160
+        yield key, f"{key} was {before} and is now {now}" if short else f"{key} changed"

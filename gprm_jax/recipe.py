@@ -1,0 +1,106 @@
+"""A recipe: every setting of a run, from YAML and `key=value` overrides."""
+
+import pathlib
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from gprm_jax.data.mining import MiningSettings
+from gprm_jax.data.preparation import DataSettings
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.first_error import EvaluationSettings
+from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.judge.protocol import Protocol, read_changes
+from gprm_jax.model.scratch import ScratchModel
+from gprm_jax.model.sharding import Dtype, MeshSettings
+from gprm_jax.settings import Settings, parse_yaml
+from gprm_jax.storage.files import FORMAT_VERSION, Path, as_path, check_version, read_text
+from gprm_jax.train.grpo import GrpoSettings
+from gprm_jax.train.settings import TrainSettings
+
+
+class ExportSettings(Settings):
+    dtype: Literal["float32", "bfloat16"] | None = None  # by default, that of the starting model
+
+
+class Recipe(Settings):
+    """A stage that is null is skipped."""
+
+    seed: NonNegativeInt = 0
+    model: str | None = None
+    from_scratch: ScratchModel | None = None  # used when there is no `model`
+    dtype: Dtype = "auto"
+    protocol: dict[str, Any] = Field(default_factory=dict)  # changes to the model's own
+    mesh: MeshSettings = MeshSettings()
+    engine: EngineSettings = EngineSettings()
+    data: DataSettings
+    sft: TrainSettings | None = None
+    mining: MiningSettings | None = None
+    grpo: GrpoSettings | None = None
+    export: ExportSettings | None = ExportSettings()
+    evaluation: EvaluationSettings | None = EvaluationSettings()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.model or self.from_scratch):
+            raise ValueError("set model to a hub id or a folder")
+        if not (self.sft or self.grpo):
+            raise ValueError("sft and grpo are both null, so there is nothing to train")
+        Protocol().changed(self.protocol)
+        return self
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`name` is a YAML file or a built-in recipe, and each override is `dotted.key=value`."""
+    values = _read(_find(name, as_path(".")), ())
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"Expected key=value, got {override!r}.")
+        change = parse_yaml(text, f"The value of {key}")
+        for part in reversed(key.split(".")):
+            change = {part: change}
+        values = _merge(values, _with_protocol_keys(change))
+    return Recipe.parse(values, f"Recipe {name}")
+
+
+def built_in_recipes() -> dict[str, Path]:
+    package = pathlib.Path(__file__).parent
+    folder = package / "configs" if (package / "configs").exists() else package.parent / "configs"
+    return {file.stem: Path(file) for file in sorted(folder.glob("*.yaml"))}
+
+
+def _find(name: str, beside: Path) -> Path:
+    built_in = built_in_recipes()
+    path = as_path(name) if name.startswith(("gs://", "/", "~")) else beside / name
+    if path.exists() and not path.is_dir():
+        return path
+    if name in built_in:
+        return built_in[name]
+    raise InputError(f"The recipe {name} is neither a file nor one of: {', '.join(built_in)}.")
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path in extended_by or len(extended_by) > 16:
+        raise InputError(f"{path} extends itself.")
+    values = parse_yaml(read_text(path), str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must map recipe keys to values.")
+    check_version(values.pop("format_version", FORMAT_VERSION), path)
+    parent = values.pop("extends", None)
+    inherited = _read(_find(str(parent), path.parent), (*extended_by, path)) if parent else {}
+    return _merge(inherited, _with_protocol_keys(values))
+
+
+def _with_protocol_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """`protocol` may name a layout or a file, as `--protocol` does."""
+    if isinstance(values.get("protocol"), str):
+        return values | {"protocol": read_changes(values["protocol"])}
+    return values
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merge(base.get(key), value) for key, value in changes.items()}

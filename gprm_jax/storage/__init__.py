@@ -1,0 +1,1 @@
+"""Paths, commit markers and checkpoints, on local disk or gs://."""

@@ -1,0 +1,111 @@
+"""Numbered Orbax checkpoints. One counts only once its commit marker is written."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint.experimental.v1 as ocp
+
+from gprm_jax import hosts
+from gprm_jax.errors import GprmError, InputError
+from gprm_jax.storage.files import Path, read_versioned, remove, write_versioned
+
+MARKER = "commit.json"
+
+# Named groups of named arrays, such as {"weights": {...}, "optimizer": {...}}.
+Groups = dict[str, dict[str, Any]]
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+def committed_steps(folder: Path) -> list[int]:
+    entries = folder.iterdir() if folder.exists() else ()
+    return sorted(int(e.name) for e in entries if e.name.isdigit() and (e / MARKER).exists())
+
+
+def discard(checkpoint: Path) -> None:
+    remove(checkpoint / MARKER)  # first, so that a half-deleted checkpoint never counts
+    remove(checkpoint)
+
+
+def describe(checkpoint: Path, group: str) -> dict[str, dict[str, Any]]:
+    """The dtype and checksum of each array of a group."""
+    return read_versioned(checkpoint / MARKER)["arrays"][group]
+
+
+def restore(checkpoint: Path, wanted: Groups) -> Groups:
+    """Read whole groups straight into the shardings of `wanted`, and verify their checksums."""
+    try:
+        stored = {group: describe(checkpoint, group) for group in wanted}
+        groups = ocp.load_checkpointables(checkpoint, wanted)
+    except Exception as error:  # Orbax and TensorStore report damage with many types
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise
+        reason = " ".join(str(error).split())[:200]
+        raise DamagedCheckpoint(f"The checkpoint {checkpoint} cannot be read: {reason}") from None
+    for group, checksums in jax.device_get(_checksums(groups)).items():
+        for name, checksum in checksums.items():
+            if checksum != stored[group][name]["checksum"]:
+                raise DamagedCheckpoint(f"The checkpoint {checkpoint} has wrong values in {name}.")
+    return groups
+
+
+class CheckpointWriter:
+    """Saves in the background, and keeps the newest `keep` checkpoints."""
+
+    def __init__(self, folder: Path, keep: int = 1) -> None:
+        self.folder = folder
+        self.keep = keep
+        self._pending: Future[None] | None = None
+
+    def save(self, step: int, groups: Groups) -> None:
+        """Return once the arrays are copied off the devices, so that they may be donated."""
+        self.wait()
+        checkpoint = self.folder / str(step)
+        checksums = jax.device_get(_checksums(groups))
+        arrays = jax.tree.map(
+            lambda array, checksum: {"dtype": array.dtype.name, "checksum": int(checksum)},
+            groups,
+            checksums,
+        )
+        hosts.on_leader(lambda: self._clear_from(step))
+        saving = ocp.save_checkpointables_async(checkpoint, groups)
+
+        def commit() -> None:
+            saving.result()
+            if hosts.is_leader():
+                write_versioned(checkpoint / MARKER, {"step": step, "arrays": arrays})
+                for old in committed_steps(self.folder)[: -self.keep]:
+                    discard(self.folder / str(old))
+
+        committer = ThreadPoolExecutor(max_workers=1)
+        self._pending = committer.submit(commit)
+        committer.shutdown(wait=False)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        error = pending.exception() if pending else None
+        if error:
+            raise GprmError(f"A checkpoint could not be saved in {self.folder}: {error}") from error
+
+    def _clear_from(self, step: int) -> None:
+        """Remove what a killed save left, and damaged checkpoints that are being redone."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        earlier = {str(saved) for saved in committed_steps(self.folder) if saved < step}
+        for entry in self.folder.iterdir():
+            if entry.name[0].isdigit() and entry.name not in earlier and entry.is_dir():
+                discard(entry)
+
+
+@jax.jit
+def _checksums(groups: Groups) -> Groups:
+    """Wrapping sums of the bit patterns: the same on any mesh."""
+
+    def checksum(array: jax.Array) -> jax.Array:
+        bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}"))
+        return bits.sum(dtype=jnp.uint32)
+
+    return jax.tree.map(checksum, groups)

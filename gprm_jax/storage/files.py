@@ -1,0 +1,164 @@
+"""Reading and writing so that a crash never leaves half a file or half a folder."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from etils import epath
+
+from gprm_jax.errors import InputError
+
+Path = epath.Path
+PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+
+
+def is_remote(path: PathLike) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def as_path(path: PathLike) -> Path:
+    """A gs:// or absolute local path; Orbax takes no relative ones."""
+    return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def require_file(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, but a file is needed.")
+
+
+def read_text(path: Path) -> str:
+    require_file(path)
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return content
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):
+        path.write_text(text)  # an object appears whole or not at all
+        return
+    draft = path.parent / f".{path.name}.partial"
+    with open(draft, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+
+
+def to_json(content: Any) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+
+
+def versioned_json(content: dict[str, Any]) -> str:
+    return to_json({"format_version": FORMAT_VERSION, **content})
+
+
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, versioned_json(content))
+
+
+def check_version(version: Any, origin: PathLike) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format version {version}, and this gprm-jax reads version "
+            f"{FORMAT_VERSION}. Upgrade gprm-jax."
+        )
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    check_version(content.pop("format_version", None), path)
+    return content
+
+
+def file_digest(path: Path) -> str:
+    require_file(path)
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)  # type: ignore[arg-type]
+    return digest.hexdigest()
+
+
+def sampled_bytes(path: Path, places: int = 16, length: int = 4096) -> bytes:
+    """Evenly spaced samples of a file too large to read whole."""
+    size = path.stat().length
+    samples = []
+    with path.open("rb") as file:
+        for place in range(places):
+            file.seek(size * place // places)
+            samples.append(file.read(length))
+    return b"".join(samples)  # type: ignore[arg-type]
+
+
+def remove(path: Path) -> None:
+    if path.exists():
+        path.rmtree() if path.is_dir() else path.unlink()
+
+
+def copy_folder(source: Path, target: Path, last: str | None = None) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
+        if entry.is_dir():
+            copy_folder(entry, target / entry.name)
+        else:
+            entry.copy(target / entry.name, overwrite=True)
+
+
+def check_replaceable(target: Path, marker: str, overwrite: bool) -> None:
+    """Refuse to replace anything unasked, and even when asked anything but a model folder."""
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise InputError(f"{target} already exists. Choose another path, or pass --overwrite.")
+    if not (target.is_dir() and (target / marker).exists()):
+        raise InputError(f"{target} has no {marker}, so it is not replaced. Choose another path.")
+
+
+@contextmanager
+def publishing(target: Path, marker: str) -> Iterator[Path]:
+    """Yield a local folder to fill, which then replaces `target`.
+
+    On disk that is a rename. A bucket has none, so there the file `marker` is uploaded last.
+    """
+    name = f".{target.name}.{uuid.uuid4().hex[:8]}"
+    draft = (
+        Path(tempfile.gettempdir()) if is_remote(target) else target.parent
+    ) / f"{name}.partial"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if is_remote(target):
+            remove(target / marker)
+            remove(target)
+            copy_folder(draft, target, last=marker)
+        else:
+            replaced = target.parent / f"{name}.replaced"
+            if target.exists():
+                os.rename(target, replaced)
+            os.rename(draft, target)
+            remove(replaced)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

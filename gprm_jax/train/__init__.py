@@ -1,0 +1,1 @@
+"""One training loop, with SFT and GRPO as its objectives."""

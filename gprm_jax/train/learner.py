@@ -1,0 +1,151 @@
+"""The weights being trained, and exact updates from a global batch of any size."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from gprm_jax import hosts
+from gprm_jax.model.forest import Example, Forest, empty_forest, pack
+from gprm_jax.model.sharding import sharding
+from gprm_jax.model.weights import Weights
+from gprm_jax.storage.checkpoints import Groups
+from gprm_jax.train.programs import (
+    AdamW,
+    Arrays,
+    MicroBatch,
+    Programs,
+    apply_gradient,
+    start_adam,
+    zeros_like,
+)
+from gprm_jax.train.settings import TrainSettings
+
+Metrics = dict[str, float]
+
+
+class Packed(NamedTuple):
+    """One host's share of a global batch."""
+
+    forest: Forest
+    counts: Metrics
+
+
+class Learner:
+    def __init__(
+        self, programs: Programs, settings: TrainSettings, trainable: Weights, frozen: Weights
+    ) -> None:
+        self.programs, self.settings, self.mesh = programs, settings, programs.mesh
+        self.trainable, self.frozen = trainable, frozen
+        self.max_length = min(settings.row_length, programs.config.context_length)
+        with jax.set_mesh(self.mesh):
+            self.adam = start_adam(trainable)
+
+    @property
+    def weights(self) -> Weights:
+        return self.frozen | self.trainable
+
+    def pack(self, examples: Sequence[Example], too_long: int) -> Packed:
+        forest = pack(examples, self.settings.row_length)
+        counts: Metrics = {
+            "examples": len(examples),
+            "too_long": too_long,
+            "loss_tokens": sum(len(example.completion) for example in examples),
+            "tokens": forest.used_tokens(),
+            "unshared_tokens": sum(example.length for example in examples),
+        }
+        return Packed(forest, counts)
+
+    def micro_batches(self, forest: Forest, values: dict[str, np.ndarray]) -> list[MicroBatch]:
+        """This host's rows in fixed shapes, padded to as many as the busiest host has."""
+        local_shards = len(self.mesh.local_devices) // self.mesh.shape["tensor"]
+        rows = self.settings.rows_per_device * local_shards
+        count = max(hosts.gather(-(-len(forest.token) // rows)))
+        missing = count * rows - len(forest.token)
+        padding = empty_forest(missing, forest.token.shape[1])
+        whole = MicroBatch(
+            Forest(*map(np.concatenate, zip(forest, padding, strict=True))),
+            {name: np.pad(array, [(0, missing), (0, 0)]) for name, array in values.items()},
+        )
+        placement = sharding(self.mesh, "BT")
+
+        def place(start: int) -> MicroBatch:
+            part = jax.tree.map(lambda array: array[start : start + rows], whole)
+            return jax.make_array_from_process_local_data(placement, part)
+
+        return [place(number * rows) for number in range(count)]
+
+    def logprobs(self, weights: Weights, batch: MicroBatch) -> jax.Array:
+        with jax.set_mesh(self.mesh):
+            return self.programs.logprobs(weights, batch.forest)[0]
+
+    def measure(self, batches: Sequence[MicroBatch], tokens: float) -> Metrics:
+        with jax.set_mesh(self.mesh):
+            return _means([self.programs.measure(self.weights, b)[0] for b in batches], tokens)
+
+    def gradient(
+        self, batches: Sequence[MicroBatch], tokens: float
+    ) -> tuple[Weights, Metrics, list[jax.Array]]:
+        """Of the mean loss over all hosts' `tokens`; with the metrics and log-probabilities."""
+        measured: list[tuple[Arrays, jax.Array]] = []
+        with jax.set_mesh(self.mesh):
+            gradient = zeros_like(self.trainable)
+            for batch in batches:
+                gradient, result = self.programs.accumulate(
+                    self.trainable, self.frozen, gradient, batch, 1 / tokens
+                )
+                measured.append(result)
+        return gradient, _means((sums for sums, _ in measured), tokens), [lp for _, lp in measured]
+
+    def update(
+        self, batches: Sequence[MicroBatch], tokens: float, step: int
+    ) -> tuple[Metrics, list[jax.Array]]:
+        """One optimiser step. The metrics and log-probabilities are from before it."""
+        gradient, metrics, logprobs = self.gradient(batches, tokens)
+        given = self.settings
+        hyper = AdamW(
+            given.rate_at(step),
+            given.adam_b1,
+            given.adam_b2,
+            given.weight_decay,
+            given.max_grad_norm,
+        )
+        with jax.set_mesh(self.mesh):
+            self.trainable, self.adam, norms = apply_gradient(
+                self.trainable, self.adam, gradient, hyper
+            )
+        return metrics | _means([norms], 1) | {"learning_rate": hyper.learning_rate}, logprobs
+
+    def state(self) -> Groups:
+        """What a checkpoint holds, under names that no library upgrade can change."""
+        adam = self.adam
+        return {
+            "weights": self.trainable,
+            "adam_mean": adam.mu,
+            "adam_variance": adam.nu,
+            "adam": {"count": adam.count},
+        }
+
+    def release_state(self) -> Groups:
+        """Free the state, to make room for a restored one, and return its layout."""
+        layout = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), self.state()
+        )
+        self.set_state(layout)
+        return layout
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.trainable = state["weights"]
+        self.adam = optax.ScaleByAdamState(
+            state["adam"]["count"], state["adam_mean"], state["adam_variance"]
+        )
+
+
+def _means(sums: Iterable[Arrays], tokens: float) -> Metrics:
+    totals: Metrics = {}
+    for part in jax.device_get(list(sums)):
+        for name, value in part.items():
+            totals[name] = totals.get(name, 0.0) + float(value) / tokens
+    return totals

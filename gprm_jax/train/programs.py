@@ -1,0 +1,108 @@
+"""The compiled pieces of a training step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from gprm_jax.model.attention import Kernel, forest_attention
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.decoder import Decoder, matmul_precision
+from gprm_jax.model.forest import Forest
+from gprm_jax.model.logprobs import completion_logprobs
+from gprm_jax.model.weights import Weights
+
+Arrays = dict[str, jax.Array]
+
+# (log-probabilities, entropies, the batch's values) -> "loss" and any metrics, all per token.
+TokenLoss = Callable[[jax.Array, jax.Array, Arrays], Arrays]
+
+
+class MicroBatch(NamedTuple):
+    forest: Forest
+    values: dict[str, Any]  # [B, T] each: whatever the loss needs for each token
+
+
+class AdamW(NamedTuple):
+    learning_rate: float
+    b1: float
+    b2: float
+    weight_decay: float
+    max_grad_norm: float
+
+
+@dataclass(frozen=True)
+class Programs:
+    config: ModelConfig
+    mesh: Mesh
+    dtype: str
+    loss: TokenLoss
+    vocab_size: int
+    remat: bool = True
+    kernel: Kernel | None = None
+
+    @partial(jax.jit, static_argnums=0)
+    def logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
+        model = Decoder(self.config, weights, self.mesh, self.dtype)
+        attend = forest_attention(forest.end, self.mesh, self.kernel)
+        with matmul_precision(self.dtype):
+            hidden_BTD = model.scanned(forest.token, forest.position, attend, self.remat)
+            return completion_logprobs(hidden_BTD, model.head(), forest, self.vocab_size)
+
+    @partial(jax.jit, static_argnums=0)
+    def measure(self, weights: Weights, batch: MicroBatch) -> tuple[Arrays, jax.Array]:
+        """The loss and metrics summed over completion tokens, and the log-probabilities."""
+        logprob_BT, entropy_BT = self.logprobs(weights, batch.forest)
+        per_token = self.loss(logprob_BT, entropy_BT, batch.values)
+        counted_BT = batch.forest.sequence >= 0
+        sums = {k: jnp.where(counted_BT, v, 0).sum(dtype=jnp.float32) for k, v in per_token.items()}
+        return sums, logprob_BT
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="gradient")
+    def accumulate(
+        self,
+        trainable: Weights,
+        frozen: Weights,
+        gradient: Weights,
+        batch: MicroBatch,
+        scale: float,
+    ) -> tuple[Weights, tuple[Arrays, jax.Array]]:
+        """Add the gradient of `scale` times the summed loss."""
+
+        def scaled_loss(trainable: Weights) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
+            sums, logprob_BT = self.measure(frozen | trainable, batch)
+            return scale * sums["loss"], (sums, logprob_BT)
+
+        with matmul_precision(self.dtype):
+            part, measured = jax.grad(scaled_loss, has_aux=True)(trainable)
+        return optax.tree.add(gradient, part), measured
+
+
+@jax.jit
+def zeros_like(trainable: Weights) -> Weights:
+    return optax.tree.zeros_like(trainable)
+
+
+@jax.jit
+def start_adam(trainable: Weights) -> optax.ScaleByAdamState:
+    return optax.scale_by_adam().init(trainable)
+
+
+@partial(jax.jit, donate_argnames=("trainable", "adam"))
+def apply_gradient(
+    trainable: Weights, adam: optax.ScaleByAdamState, gradient: Weights, hyper: AdamW
+) -> tuple[Weights, optax.ScaleByAdamState, Arrays]:
+    """One clipped AdamW update, with the norms of the gradient and of the new weights."""
+    clipped, _ = optax.clip_by_global_norm(hyper.max_grad_norm).update(gradient, optax.EmptyState())
+    direction, adam = optax.scale_by_adam(hyper.b1, hyper.b2).update(clipped, adam)
+    updated = {}
+    for name, weight in trainable.items():
+        decay = 0 if name.endswith(("norm.weight", "bias")) else hyper.weight_decay
+        updated[name] = weight - hyper.learning_rate * (direction[name] + decay * weight)
+    norms = {"grad_norm": optax.tree.norm(gradient), "weight_norm": optax.tree.norm(updated)}
+    return updated, adam, norms

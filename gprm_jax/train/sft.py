@@ -1,0 +1,54 @@
+"""Supervised fine-tuning: the likelihood of each step's analysis and verdict."""
+
+from collections.abc import Sequence
+
+import jax
+
+from gprm_jax import hosts
+from gprm_jax.data.datasets import Record
+from gprm_jax.data.preparation import steps_to_imitate
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.trace import Trace
+from gprm_jax.model.forest import Example
+from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.train.learner import Learner, Metrics, Packed
+from gprm_jax.train.programs import Arrays
+
+
+def sft_loss(logprob_BT: jax.Array, entropy_BT: jax.Array, values: Arrays) -> Arrays:
+    return {"loss": -logprob_BT, "entropy": entropy_BT}
+
+
+def sft_examples(protocol: Protocol, tokenizer: ChatTokenizer, trace: Trace) -> list[Example]:
+    examples = []
+    for step in steps_to_imitate(trace):
+        messages = protocol.messages(trace, step, trace.labels, tokenizer.added_tokens)
+        analysis, correct = trace.analyses[step] or "", bool(trace.labels[step])
+        answer = tokenizer.encode(protocol.answer(analysis, correct, tokenizer.added_tokens))
+        prompt = tokenizer.prompt_ids(messages, protocol.thinking)
+        examples.append(Example(prompt, [*answer, tokenizer.end_of_turn]))
+    return examples
+
+
+class Sft:
+    def __init__(self, learner: Learner, protocol: Protocol, tokenizer: ChatTokenizer) -> None:
+        self.learner, self.protocol, self.tokenizer = learner, protocol, tokenizer
+
+    def prepare(self, records: Sequence[Record]) -> Packed:
+        examples = [
+            e for r in records for e in sft_examples(self.protocol, self.tokenizer, r.trace)
+        ]
+        fitting = [example for example in examples if example.length <= self.learner.max_length]
+        return self.learner.pack(fitting, too_long=len(examples) - len(fitting))
+
+    def step(self, prepared: Packed, step: int) -> Metrics:
+        counts = hosts.add_up(prepared.counts)
+        if not counts["examples"]:
+            return counts
+        batches = self.learner.micro_batches(prepared.forest, {})
+        return self.learner.update(batches, counts["loss_tokens"], step)[0] | counts
+
+    def validate(self, records: Sequence[Record]) -> Metrics:
+        forest, counts = self.prepare(records)
+        tokens = hosts.add_up(counts)["loss_tokens"]
+        return self.learner.measure(self.learner.micro_batches(forest, {}), tokens)
