@@ -22,10 +22,10 @@ protocol:
 engine: {slots: 128, cache_tokens: 32768, prefill_tokens: 2048, page_size: 16}
 
 data:
-  arithmetic: {train: 20000, validation: 200, test: 1000}
+  arithmetic: {train: 24000, validation: 200, test: 1000}
 
 sft:
-  steps: 2000
+  steps: 3000
   batch_size: 8
   learning_rate: 3.0e-3
   warmup_steps: 50
@@ -35,9 +35,9 @@ sft:
   remat: false
   validate_every: 250
   checkpoint_every: 500
-  keep_checkpoints: 4
+  keep_checkpoints: 6
 
-mining: {candidates: 2048}
+mining: {candidates: 3072}
 
 grpo:
   steps: 30

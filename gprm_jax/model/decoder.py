@@ -104,7 +104,7 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """A view of `weights`, stacked or not, that computes in `dtype`. Building one copies nothing."""
+    """A view of `weights`, stacked or not, that computes in `dtype`. It copies nothing."""
 
     def __init__(self, config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> None:
         self.config, self.mesh, self.dtype = config, mesh, dtype

@@ -16,7 +16,7 @@ class Example(NamedTuple):
 
 
 class Forest(NamedTuple):
-    """Rows of trees laid out depth first. Each field is [rows, tokens], on the host or on devices."""
+    """Rows of trees laid out depth first. Each field is [rows, tokens]."""
 
     token: Any
     position: Any  # along the token's own path

@@ -180,7 +180,7 @@ def write_model(
         files[-1][name] = layout
     if len(files) == 1:
         return write_file(folder / SINGLE_FILE, layouts, fetch)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, members in enumerate(files, start=1):
         file_name = f"model-{number:05}-of-{len(files):05}.safetensors"
         write_file(folder / file_name, members, fetch)

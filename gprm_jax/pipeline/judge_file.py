@@ -28,10 +28,12 @@ class TraceFile:
         return islice(read_rows(self.path), self.limit)
 
     def first_trace(self) -> Trace:
+        first_problem = ""
         for row in self:
             if isinstance(row, Trace):
                 return row
-        raise InputError(f"No row can be judged. {next(iter(self)).error}")  # type: ignore[union-attr]
+            first_problem = first_problem or row.error
+        raise InputError(f"No row can be judged. {first_problem}")
 
 
 def first_prompt(rows: TraceFile, model: StoredModel, protocol: Protocol) -> str:

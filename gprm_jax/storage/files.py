@@ -8,13 +8,13 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from gprm_jax.errors import InputError
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
@@ -98,7 +98,7 @@ def file_digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
-            digest.update(block)  # type: ignore[arg-type]
+            digest.update(block)
     return digest.hexdigest()
 
 
@@ -110,7 +110,7 @@ def sampled_bytes(path: Path, places: int = 16, length: int = 4096) -> bytes:
         for place in range(places):
             file.seek(size * place // places)
             samples.append(file.read(length))
-    return b"".join(samples)  # type: ignore[arg-type]
+    return b"".join(samples)
 
 
 def remove(path: Path) -> None:

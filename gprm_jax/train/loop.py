@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, Protocol
 
@@ -91,7 +91,7 @@ def batch_records(records: Sequence[Record], seed: int, size: int, step: int) ->
 
 def _batches(
     objective: Objective, records: Sequence[Record], seed: int, first: int
-) -> Iterator[Any]:
+) -> Generator[Any]:
     settings = objective.learner.settings
 
     def load(step: int) -> tuple[int, Any]:

@@ -1,0 +1,55 @@
+import os
+import tempfile
+
+# Before JAX starts: no accelerator probing, no cloud metadata, and eight simulated devices.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["OMP_NUM_THREADS"] = "1"
+# Test processes compile the same few programs; one run of the suite shares them.
+if "GPRM_TEST_SCRATCH" not in os.environ:
+    _scratch = tempfile.TemporaryDirectory(prefix="gprm-tests-")
+    os.environ["GPRM_TEST_SCRATCH"] = _scratch.name
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["GPRM_TEST_SCRATCH"] + "/compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from support import SMOLLM, gprm, save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny") / "model")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    from gprm_jax.model.loading import StoredModel
+
+    return StoredModel(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def smoke_run():
+    """A finished run of the smoke recipe, shared by all test processes. Never change it."""
+    folder = Path(os.environ["GPRM_TEST_SCRATCH"]) / "smoke"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "report.json").exists():
+            gprm("run", "smoke", "--out", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from gprm_jax import InputError
+    from gprm_jax.model.loading import StoredModel
+
+    try:
+        return StoredModel(SMOLLM)
+    except InputError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

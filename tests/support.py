@@ -1,0 +1,173 @@
+"""Small models, shared files and the command line, for all tests."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "gprm_jax"]
+
+TINY = {
+    "vocab_size": 384,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "max_position_embeddings": 2048,
+}
+SHORT_TEMPLATE = (
+    "{{ problem }}{% for s in earlier %} {{ s.text }} {{ s.verdict or '' }}{% endfor %}"
+    " Judge: {{ current.text }}{% for s in later %} {{ s.text }}{% endfor %}"
+)
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the real file {name} is not beside this checkout")
+    return path
+
+
+def save_hf_model(folder, kind="qwen3", dtype="float32", shard_size="1GB", seed=0, **fields):
+    """A transformers model in which every weight, norms and biases too, is random."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **(TINY | fields))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in model.named_parameters():
+        weight.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def save_tiny_model(folder, **options):
+    """A random Qwen3 with a tokenizer that has fewer tokens than the model has rows."""
+    from gprm_jax.model.scratch import ScratchModel
+
+    save_hf_model(folder, **options)
+    texts = ["user assistant Verdict: [CORRECT] [INCORRECT]. **[CORRECT]** Judge: is the step"] * 9
+    for name, content in ScratchModel(**TINY).assets(texts).items():
+        if name != "config.json":
+            (folder / name).write_bytes(content)
+    return folder
+
+
+def load_in_transformers(folder):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def torch_logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens))).logits.float().numpy()
+
+
+def edited_copy(folder, target, file="config.json", drop=(), **changes):
+    shutil.copytree(folder, target)
+    content = json.loads((target / file).read_text()) | changes
+    (target / file).write_text(json.dumps({k: v for k, v in content.items() if k not in drop}))
+    return target
+
+
+def mesh_of(config, data=1, fsdp=1, tensor=1):
+    import jax
+
+    from gprm_jax.model.sharding import MeshSettings, training_mesh
+
+    sizes = MeshSettings(data=data, fsdp=fsdp, tensor=tensor)
+    return training_mesh(sizes, config, jax.devices()[: data * fsdp * tensor])
+
+
+def engine_of(model, mesh=None, dtype="float32", **sizes):
+    from gprm_jax.generate.engine import Engine, EngineSettings
+    from gprm_jax.model.decoding_copy import decoding_copy
+
+    mesh = mesh or mesh_of(model.config)
+    decoder = decoding_copy(model.config, model.read_weights(mesh), mesh, dtype)
+    defaults = {"slots": 8, "cache_tokens": 2048, "prefill_tokens": 64, "page_size": 8}
+    return Engine(decoder, model.tokenizer, EngineSettings(**(defaults | sizes)))
+
+
+def environment(devices=1, **variables):
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | variables
+
+
+def gprm(*arguments, status=0, devices=1):
+    """Run the command as a user would. No failure may show a traceback."""
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(devices))
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def error_of(*arguments, status=2, devices=1):
+    """The one error message of a command that fails."""
+    lines = gprm(*arguments, status=status, devices=devices).stderr.splitlines()
+    assert [line for line in lines if line.startswith("Error: ")] == lines[-1:]
+    return lines[-1]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+class Scripted:
+    """A Generator that gives the listed answers in turn, and favours the verdict it wrote.
+
+    An answer that ends in "..." is cut off. One without a verdict leans to correct.
+    """
+
+    concurrency = 4
+
+    def __init__(self, tokenizer, answers, max_length=4096):
+        self.tokenizer, self.answers, self.max_length = tokenizer, iter(answers), max_length
+        self.asked, self.scored, self.replies, self.unscored = [], [], [], []
+
+    def submit(self, request):
+        from gprm_jax.generate.generator import Completion
+
+        if request.continuations:
+            self.scored.append(request)
+            odds = -2.0 if "[INCORRECT]" in self.unscored.pop(0) else 1.0
+            reply = [Completion("", "stop", logprobs=(-3.0, logprob)) for logprob in (odds, 0.0)]
+        else:
+            self.asked.append(request)
+            texts = next(self.answers)
+            self.unscored += texts
+            reply = [
+                Completion(text, "length", tuple(self.tokenizer.encode(text)))
+                if text.endswith("...")
+                else Completion(
+                    text, "stop", (*self.tokenizer.encode(text), self.tokenizer.end_of_turn)
+                )
+                for text in texts
+            ]
+        self.replies.append(reply)
+        return len(self.replies) - 1
+
+    def receive(self, tickets):
+        return {ticket: self.replies[ticket] for ticket in tickets}
+
+    def cancel(self, ticket):
+        self.replies[ticket] = None

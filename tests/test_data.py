@@ -1,0 +1,177 @@
+import json
+import re
+from collections import Counter
+
+import pytest
+import tensorflow_datasets as tfds
+from support import SHORT_TEMPLATE, Scripted, shared, write_lines
+
+from gprm_jax import InputError, Judgment, Trace
+from gprm_jax.data import arithmetic
+from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_dataset
+from gprm_jax.data.mining import MiningSettings, mine
+from gprm_jax.data.preparation import DataSettings, prepare
+from gprm_jax.data.readers import BadRow, read_rows, read_traces
+from gprm_jax.data.rollouts import sample_groups
+from gprm_jax.evaluate.first_error import Outcomes, is_scorable
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.trace import StepJudgment
+from gprm_jax.storage.files import as_path
+from gprm_jax.train.loop import batch_records
+
+ROWS = [
+    {"id": "a", "problem": "两个\u2028p", "steps": ["x", ""]},
+    {"problem": "q", "steps": "y\n\nz"},
+]
+YES, NO = "[CORRECT]", "[INCORRECT]"
+
+
+def test_generated_labels_follow_from_the_text_alone():
+    kinds = Counter()
+    for trace in arithmetic.generate("train", 2000, 0, 0.8):
+        total, thing = re.search(r"has (\d+) (\w+)", trace.problem).groups()
+        events = re.findall(r"day: (\w+) (\d+)", trace.problem)
+        errors = []
+        for (verb, amount), text, label in zip(events, trace.steps, trace.labels, strict=True):
+            _, start, sign, used, _, result, named = text.split()
+            found = {
+                "inconsistency": start != total,
+                "logic": (sign == "+") != (verb in ("buys", "finds", "wins")),
+                "calculation": int(start) + int(sign + used) != int(result),
+                "goal drift": named != thing,
+            }
+            assert used == amount and label == (not any(found.values()))
+            errors += [kind for kind in found if found[kind]]
+            total = result
+        assert [f"arithmetic/{kind}" for kind in errors or ["correct"]] == [trace.source]
+        kinds[trace.source] += 1
+    assert len(kinds) == 5 and min(kinds.values()) > 300
+
+
+def test_no_seed_trains_on_a_held_out_problem():
+    def problems(split, seed):
+        return {trace.problem for trace in arithmetic.generate(split, 500, seed, 0.5)}
+
+    assert len(problems("test", 0)) == 500
+    assert not problems("test", 0) & (problems("train", 0) | problems("validation", 0))
+    assert {arithmetic.split_of(problem) for problem in problems("train", 1)} == {"train"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("layout", ["lines", "array"])
+def test_files_read_alike_however_they_are_saved(tmp_path, encoding, layout):
+    lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+    (tmp_path / "f").write_bytes(
+        (lines if layout == "lines" else json.dumps(ROWS, indent=1)).encode(encoding)
+    )
+    expected = [Trace("两个\u2028p", ["x", ""], id="a"), Trace("q", ["y", "z"], id="1")]
+    assert list(read_traces(as_path(tmp_path / "f"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("{oops", "not valid JSON"),
+        ("3", "JSON object"),
+        ('{"steps": ["x"]}', "'problem' is missing"),
+        ('{"problem": "p", "steps": []}', "'steps'"),
+        ('{"problem": "p", "steps": [1]}', "'steps'"),
+        ('{"problem": "\\ud800", "steps": ["x"]}', "'problem'"),
+        ('{"problem": "p", "steps": ["x"], "labels": [true, true]}', "each of the 1 steps"),
+        ('{"problem": "p", "steps": ["x"], "labels": ["no"]}', "true, false or null"),
+    ],
+)
+def test_a_bad_row_names_its_line_and_spares_the_rest(tmp_path, line, named):
+    (tmp_path / "f").write_text(f"{json.dumps(ROWS[0])}\n\n{line}\n{json.dumps(ROWS[1])}")
+    rows = list(read_rows(as_path(tmp_path / "f")))
+    assert [type(row) for row in rows] == [Trace, BadRow, Trace]
+    assert "line 3" in rows[1].error and named in rows[1].error
+    with pytest.raises(InputError, match="line 3"):
+        list(read_traces(as_path(tmp_path / "f")))
+
+
+def test_a_dataset_is_plain_tfds_and_keeps_order_and_content(tmp_path):
+    odd = Trace("é\0", ["", "x\0"], id="i", labels=[None, False], analyses=["", None], source="s")
+    records = [Record(odd, 1), *map(Record, arithmetic.generate("train", 30, 0, 0.5))]
+    write_dataset(as_path(tmp_path / "d"), records)
+    assert list(Dataset(as_path(tmp_path / "d"))) == records
+    assert len(tfds.builder_from_directory(tmp_path / "d").as_data_source("train")) == 31
+
+
+def test_each_epoch_is_a_fresh_permutation_that_depends_on_seed_and_step_alone():
+    def batches(seed):
+        return [item for step in range(1, 6) for item in batch_records(range(10), seed, 4, step)]
+
+    first, second = batches(0)[:10], batches(0)[10:]
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second and batches(0) != batches(1)
+
+
+def test_validation_is_split_by_problem(tmp_path):
+    rows = [{"problem": f"p{n % 50}", "steps": [str(n)], "labels": [True]} for n in range(150)]
+    settings = DataSettings(train=str(write_lines(tmp_path / "f", rows)), validation_share=0.3)
+    sizes = prepare(settings, 0, as_path(tmp_path))
+    train, held_out = (
+        {r.trace.problem for r in Dataset(as_path(tmp_path / s))} for s in ("train", "validation")
+    )
+    assert train and held_out and not train & held_out
+    assert sizes["train"] + sizes["validation"] == 150
+
+
+def test_only_a_written_right_verdict_is_rewarded(tiny):
+    model = Scripted(tiny.tokenizer, [[NO, YES, "no idea", f"{NO} but..."]])
+    record = Record(Trace("p", ["x", "y"], labels=[True, False]), 1)
+    [group] = sample_groups(model, Protocol(template=SHORT_TEMPLATE), [record], [0], 4)
+    assert group.rewards == [1, 0, 0, 0]
+    [request] = model.asked
+    assert (request.temperature, request.top_k, request.top_p) == (1, 0, 1)
+    assert request.messages[0].content == "p x [CORRECT] Judge: y"
+
+
+def test_mining_keeps_only_disagreements_between_written_verdicts(tiny, tmp_path):
+    answers = [[YES, NO], [YES, YES], [YES, "hm"], [YES, f"{NO}..."], [NO, NO], ["hm", "hm"]]
+    model = Scripted(tiny.tokenizer, answers)
+    model.clear = lambda: None
+    steps = list(labelled_steps(Trace(f"p{n}", ["x", "y"], labels=[True, None]) for n in range(6)))
+    settings = MiningSettings(samples=2, chunk_size=4)
+    for _ in ("mined", "read back, with no answers left"):
+        counts = mine(
+            model, Protocol(template=SHORT_TEMPLATE), steps, settings, 0, as_path(tmp_path)
+        )
+        assert list(counts.values()) == [6, 1, 3, 1, 1, 0]
+    [kept] = Dataset(as_path(tmp_path / "data"))
+    assert model.asked[0].messages[0].content.startswith(kept.trace.problem)
+
+
+def judged(first_error):
+    rest = {"p_correct": 0, "analysis": "", "forced": False, "log_odds": 0, "cut_off": False}
+    verdicts = [True] if first_error is None else [True] * first_error + [False]
+    return Judgment(
+        id="", steps=tuple(StepJudgment(correct=v, future_dropped=0, **rest) for v in verdicts)
+    )
+
+
+def test_f1_counts_only_the_exact_step_and_a_failed_row_is_a_miss():
+    wrong, right = (Trace("p", ["x", "y"], labels=[True, label]) for label in (False, True))
+    traces = [wrong] * 4 + [right] * 2
+    judgments = [
+        judged(1),
+        judged(0),
+        judged(None),
+        judged(0),
+        judged(None),
+        Judgment(id="", error="e"),
+    ]
+    scores = Outcomes(traces, judgments).scores()
+    assert (scores["accuracy_with_error"], scores["accuracy_without_error"]) == (25, 50)
+    assert (scores["f1"], scores["coverage"]) == pytest.approx((100 / 3, 500 / 6))
+    assert not is_scorable(Trace("p", ["x", "y"], labels=[None, False]))
+    assert is_scorable(Trace("p", ["x", "y"], labels=[False, None]))
+
+
+def test_processbench_labels_become_step_labels():
+    path = shared("processbench/gsm8k.json")
+    expected = [None if row["label"] < 0 else row["label"] for row in json.loads(path.read_text())]
+    traces = list(read_traces(as_path(path)))
+    assert [trace.first_error for trace in traces] == expected
+    assert all(map(is_scorable, traces))
