@@ -1,5 +1,6 @@
 """Reading and writing so that a crash never leaves half a file or half a folder."""
 
+import atexit
 import hashlib
 import json
 import os
@@ -8,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 from etils import epath
@@ -27,6 +29,14 @@ def is_remote(path: PathLike) -> bool:
 def as_path(path: PathLike) -> Path:
     """A gs:// or absolute local path; Orbax takes no relative ones."""
     return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+@cache
+def scratch_folder() -> str:
+    """A local folder that lasts as long as the process, for copies of what lies in a bucket."""
+    folder = tempfile.mkdtemp(prefix="gprm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def require_file(path: Path) -> None:

@@ -1,0 +1,137 @@
+"""One job at a time in a folder: a file lock on disk, and a lease in a bucket."""
+
+import fcntl
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import NoReturn
+
+import fsspec
+
+from gprm_jax.console import say, warn
+from gprm_jax.errors import GprmError, InputError
+from gprm_jax.storage.files import Path, is_remote
+
+RENEW_SECONDS = 10.0
+LEASE_SECONDS = 90.0
+
+_RELEASED = b"released"
+
+
+def exclusive(folder: Path) -> AbstractContextManager[None]:
+    """Hold `folder`, or raise InputError if a live job does. Only the leader enters this."""
+    return _lease(folder) if is_remote(folder) else _file_lock(folder)
+
+
+def _in_use(folder: Path) -> InputError:
+    return InputError(f"Another job is using {folder}. Stop it first, or choose another --out.")
+
+
+@contextmanager
+def _file_lock(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # Never removed: two jobs could then lock two files of one name.
+            file = stack.enter_context(open(folder / ".lock", "a"))
+        except OSError as error:
+            raise InputError(f"{folder} cannot be written to: {error}.") from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _in_use(folder) from None
+        except OSError:  # some network file systems
+            warn(f"{folder} does not support locks. Make sure that no other job uses it.")
+        yield
+
+
+@contextmanager
+def _lease(folder: Path) -> Iterator[None]:
+    lease = _Lease(folder)
+    lease.take()
+    done = threading.Event()
+    renewer = threading.Thread(target=lease.renew_until, args=(done,), daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        renewer.join()
+        lease.release()
+
+
+class _Lease:
+    """The highest number in `.lease/` holds the folder. All stay, so none is taken twice."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._bucket = fsspec.filesystem("gcs", use_listings_cache=False)
+        self._number = 0
+        self._expiry = 0.0
+
+    def take(self) -> None:
+        with suppress(FileNotFoundError):
+            names = (path.rpartition("/")[2] for path in self._bucket.ls(f"{self._folder}/.lease"))
+            self._number = max((int(name) for name in names if name.isdigit()), default=0)
+        if self._number:
+            self._outwait(self._path(self._number))
+        self._number += 1
+        self._expiry = time.monotonic() + LEASE_SECONDS
+        path, token = self._path(self._number), uuid.uuid4().hex.encode()
+        try:
+            self._bucket.pipe_file(path, token, mode="create")
+        except FileExistsError:
+            if self._bucket.cat_file(path) != token:  # a retried request can meet its own write
+                raise _in_use(self._folder) from None
+
+    def renew_until(self, done: threading.Event) -> None:
+        while not done.wait(RENEW_SECONDS):
+            started = time.monotonic()
+            with suppress(Exception):  # whatever failed is tried again while the lease lasts
+                if self._superseded():
+                    self._end_process("another job has taken it over")
+                token = uuid.uuid4().hex.encode()
+                self._bucket.pipe_file(self._path(self._number), token, timeout=self._patience())
+                self._expiry = started + LEASE_SECONDS
+            if time.monotonic() > self._expiry:
+                self._end_process(f"its lease could not be renewed for {LEASE_SECONDS:g} s")
+
+    def release(self) -> None:
+        with suppress(Exception):  # the next job then has to wait, and no more
+            self._bucket.pipe_file(self._path(self._number), _RELEASED, timeout=RENEW_SECONDS)
+
+    def _outwait(self, path: str) -> None:
+        """Return once the holder has let go, or has been silent for longer than it may work."""
+        first = now = self._bucket.cat_file(path)
+        seconds = LEASE_SECONDS + 2 * RENEW_SECONDS
+        deadline = time.monotonic() + seconds
+        if first != _RELEASED:
+            say(f"Waiting up to {seconds:g} s to see whether a job still uses {self._folder}.")
+        while now != _RELEASED and time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 4)
+            now = self._bucket.cat_file(path)
+            if now not in (first, _RELEASED):
+                raise _in_use(self._folder)
+
+    def _superseded(self) -> bool:
+        try:  # `exists` would answer False to any error
+            self._bucket.cat_file(self._path(self._number + 1), timeout=self._patience())
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _patience(self) -> float:
+        """For one request. A process that was paused past its expiry still gets one try."""
+        return max(self._expiry - time.monotonic(), RENEW_SECONDS / 2)
+
+    def _path(self, number: int) -> str:
+        return f"{self._folder}/.lease/{number}"
+
+    def _end_process(self, reason: str) -> NoReturn:
+        try:
+            say(f"Error: This job stops writing to {self._folder}, because {reason}.", style="red")
+        finally:
+            os._exit(GprmError.exit_status)  # an exception would let saves under way go on
