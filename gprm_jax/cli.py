@@ -25,33 +25,62 @@ RecipeName = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as sft.steps=100.")
 ]
-RunOut = Annotated[str, typer.Option("--out", metavar="DIR", help="The run folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model folder that exists.")]
 
 
-@app.command()
-def run(
-    recipe: RecipeName, out: RunOut, overrides: Overrides = None, as_json: Json = False
-) -> None:
-    """Run every stage of a recipe. The same command resumes."""
-    _train(recipe, overrides, out, None, as_json)
+def _add_training_command(name: str, only: Literal["sft", "grpo"] | None, summary: str) -> None:
+    @app.command(name, help=summary)
+    def train(
+        recipe: RecipeName,
+        out: Annotated[str, typer.Option(metavar="DIR", help="The run folder, local or gs://.")],
+        overrides: Overrides = None,
+        distributed: Annotated[
+            bool, typer.Option("--distributed", help="Join the other hosts of the slice.")
+        ] = False,
+        profile: Annotated[
+            bool, typer.Option("--profile", help="Trace the third step of each training stage.")
+        ] = False,
+        as_json: Json = False,
+    ) -> None:
+        from gprm_jax import hosts
+        from gprm_jax.pipeline.report_view import show_report
+        from gprm_jax.pipeline.run import run_recipe
+        from gprm_jax.recipe import load_recipe
+        from gprm_jax.storage.files import as_path
+
+        chosen = load_recipe(recipe, overrides or ())
+        if distributed:
+            hosts.join()
+        _finish(run_recipe(chosen, as_path(out), only, profile), as_json, show_report)
+
+
+_add_training_command("run", None, "Run every stage of a recipe. The same command resumes.")
+_add_training_command("sft", "sft", "Run a recipe's SFT stage.")
+_add_training_command(
+    "grpo", "grpo", "Run mining and GRPO, from the folder's SFT model or `model`."
+)
 
 
 @app.command()
-def sft(
-    recipe: RecipeName, out: RunOut, overrides: Overrides = None, as_json: Json = False
+def plan(
+    recipe: RecipeName,
+    tpu: Annotated[str, typer.Option(metavar="SLICE", help="Such as v6e-8.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
 ) -> None:
-    """Run a recipe's SFT stage."""
-    _train(recipe, overrides, out, "sft", as_json)
+    """Compile a recipe for a TPU slice: does it fit, and what will it cost?"""
+    from gprm_jax.pipeline.plan import make_plan
+    from gprm_jax.pipeline.plan_view import show_plan
+    from gprm_jax.recipe import load_recipe
+    from gprm_jax.train.slices import Slice, compile_only
 
-
-@app.command()
-def grpo(
-    recipe: RecipeName, out: RunOut, overrides: Overrides = None, as_json: Json = False
-) -> None:
-    """Run a recipe's mining and GRPO, from the folder's SFT model or else from `model`."""
-    _train(recipe, overrides, out, "grpo", as_json)
+    compile_only()
+    result = make_plan(load_recipe(recipe, overrides or ()), Slice.named(tpu))
+    _finish(result, as_json, show_plan)
+    if not result["fits"]:
+        say(f"It does not fit: {result['advice']}", style="red")
+        raise typer.Exit(1)
 
 
 @app.command("import")
@@ -81,17 +110,25 @@ def export(
     dtype: Annotated[
         Literal["float32", "bfloat16"] | None, typer.Option(help="By default, the original's.")
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's adapter for PEFT, not merged.")
+    ] = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Convert an Orbax model to Hugging Face's format."""
     from gprm_jax.model.loading import StoredModel
     from gprm_jax.model.sharding import storage_mesh
-    from gprm_jax.pipeline.export import export_judge
+    from gprm_jax.pipeline.export import export_judge, export_judge_adapter
     from gprm_jax.storage.files import as_path
 
     model = StoredModel(source)
-    export_judge(model, as_path(target), storage_mesh(model.config), dtype, overwrite)
+    if not adapter:
+        export_judge(model, as_path(target), storage_mesh(model.config), dtype, overwrite)
+    elif dtype == "bfloat16":
+        raise InputError("An adapter is written in float32. Leave out --dtype.")
+    else:
+        export_judge_adapter(model, as_path(target), storage_mesh(model.config), overwrite)
     result = {"out": str(as_path(target)), "from": str(model.checkpoint or model.name)}
     _finish(result, as_json, _show_out)
 
@@ -154,23 +191,6 @@ def main() -> None:
         _fail(f"The device ran out of memory. {str(error).splitlines()[0]}", 1)
 
 
-def _train(
-    name: str,
-    overrides: list[str] | None,
-    out: str,
-    only: Literal["sft", "grpo"] | None,
-    as_json: bool,
-) -> None:
-    from gprm_jax.pipeline.report_view import show_report
-    from gprm_jax.pipeline.run import run_recipe
-    from gprm_jax.recipe import load_recipe
-    from gprm_jax.storage.files import as_path
-
-    _finish(
-        run_recipe(load_recipe(name, overrides or ()), as_path(out), only), as_json, show_report
-    )
-
-
 def _finish(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
     if as_json:
         print(json.dumps(result))
@@ -186,4 +206,8 @@ def _fail(message: str, status: int) -> None:
     say(f"Error: {message}", style="red")
     if "--json" in sys.argv:
         print(json.dumps({"error": message}))
+    if "--distributed" in sys.argv:
+        from gprm_jax import hosts
+
+        hosts.leave_after_failure(status)
     sys.exit(status)

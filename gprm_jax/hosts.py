@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,8 +16,50 @@ T = TypeVar("T")
 
 # A slow host is waited for. A dead one misses its heartbeats, which ends every process.
 PATIENCE_SECONDS = 7 * 24 * 3600
+HEARTBEAT_TIMEOUT_SECONDS = 100
+_LEAVING_SECONDS = 60
 
 _meetings = itertools.count()
+
+
+def join() -> None:
+    """Join the job's other hosts: those of a Cloud TPU slice, or as the environment names them."""
+    options: dict[str, Any] = {}
+    if address := os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        try:
+            count, index = (
+                int(os.environ[f"JAX_{key}"]) for key in ("NUM_PROCESSES", "PROCESS_ID")
+            )
+        except (KeyError, ValueError):
+            raise InputError(
+                "JAX_COORDINATOR_ADDRESS needs JAX_NUM_PROCESSES and JAX_PROCESS_ID as well."
+            ) from None
+        options = {
+            "num_processes": count,
+            "process_id": index,
+            "coordinator_bind_address": os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
+            "cluster_detection_method": "deactivate",
+        }
+    # SIGTERM is ours to handle, in the same way for one host as for many.
+    jax.config.update("jax_enable_preemption_service", False)
+    timeout = int(os.environ.get("GPRM_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECONDS))
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=timeout, **options)
+    except ValueError:
+        raise InputError(
+            "--distributed found no Cloud TPU slice. Elsewhere, set JAX_COORDINATOR_ADDRESS, "
+            "JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+        ) from None
+
+
+def leave_after_failure(status: int) -> None:
+    """If only this host failed, end it now: JAX would wait for the others, and they for it."""
+    if client := distributed.global_state.client:
+        try:
+            client.wait_at_barrier("gprm-leaving", _LEAVING_SECONDS * 1000)
+        except RuntimeError:
+            sys.stdout.flush()
+            os._exit(status)
 
 
 def is_leader() -> bool:
@@ -33,7 +77,10 @@ def gather(value: T) -> list[T]:
         return [value]
     # Device collectives give up on a late host after minutes; the coordination service waits.
     client = distributed.global_state.client
-    assert client is not None
+    if client is None:
+        raise InputError(
+            "This slice has several hosts. Run the command with --distributed on each."
+        )
     meeting = next(_meetings)
     client.key_value_set(f"gprm/{meeting}/{jax.process_index()}", json.dumps(value))
     client.wait_at_barrier(f"gprm-{meeting}", PATIENCE_SECONDS * 1000)

@@ -12,6 +12,8 @@ from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings
 from gprm_jax.generate.engine import EngineSettings
 from gprm_jax.judge.protocol import Protocol, read_changes
+from gprm_jax.model.config import Lora, ModelConfig
+from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.scratch import ScratchModel
 from gprm_jax.model.sharding import Dtype, MeshSettings
 from gprm_jax.settings import Settings, parse_yaml
@@ -30,11 +32,12 @@ class Recipe(Settings):
     seed: NonNegativeInt = 0
     model: str | None = None
     from_scratch: ScratchModel | None = None  # used when there is no `model`
+    lora: Lora | None = None
     dtype: Dtype = "auto"
     protocol: dict[str, Any] = Field(default_factory=dict)  # changes to the model's own
     mesh: MeshSettings = MeshSettings()
     engine: EngineSettings = EngineSettings()
-    data: DataSettings
+    data: DataSettings = DataSettings()
     sft: TrainSettings | None = None
     mining: MiningSettings | None = None
     grpo: GrpoSettings | None = None
@@ -47,8 +50,17 @@ class Recipe(Settings):
             raise ValueError("set model to a hub id or a folder")
         if not (self.sft or self.grpo):
             raise ValueError("sft and grpo are both null, so there is nothing to train")
+        if self.lora and not self.model:
+            raise ValueError("lora needs a pretrained model")
         Protocol().changed(self.protocol)
         return self
+
+    def architecture(self, given: StoredModel | None) -> ModelConfig:
+        """That of `model`, once it is opened, or else of `from_scratch`."""
+        if given:
+            return given.config
+        assert self.from_scratch
+        return self.from_scratch.config()
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:

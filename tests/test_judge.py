@@ -83,7 +83,7 @@ def test_the_verdict_is_scored_with_the_very_tokens_that_qwen_wrote(ending):
     judge("p", "x")
     [request] = model.scored
     written = request.continuations["[INCORRECT]" in ending]
-    ids = [*request.prefix_ids, *tokenizer.encode(written)]
+    ids = [*request.prefix_ids, *tokenizer.encode_after(request.prefix, written)]
     assert "Verdict" in request.prefix and "CORRECT]" in written
     assert ids == tokenizer.encode(text)[: len(ids)]
 

@@ -123,7 +123,7 @@ def test_bfloat16_compute_keeps_float32_masters(tiny):
 
 def test_updates_equal_pytorchs_clipped_adamw_and_keep_their_shardings(tiny, tiny_folder):
     sizes = {"data": 2, "fsdp": 2, "tensor": 2}
-    options = {"weight_decay": 0.3, "max_grad_norm": 0.05, "warmup_steps": 2, "learning_rate": 1e-3}
+    options = {"weight_decay": 0.3, "max_grad_norm": 0.05}
     learner = learner_of(tiny, sizes=sizes, **options)
     shardings = {name: weight.sharding for name, weight in learner.trainable.items()}
     donated = learner.trainable["norm.weight"]
@@ -135,7 +135,7 @@ def test_updates_equal_pytorchs_clipped_adamw_and_keep_their_shardings(tiny, tin
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step, examples in [(1, EXAMPLES), (2, EXAMPLES[4:])]:
         forest, counts = learner.pack(examples, 0)
-        metrics, _ = learner.update(learner.micro_batches(forest, {}), counts["loss_tokens"], step)
+        metrics, _ = learner.update(learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-3 * step / 2)
         optimiser.zero_grad()
         (-torch.cat([torch_logprobs(model, e)[0] for e in examples]).mean()).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05).item()
@@ -158,7 +158,7 @@ def test_the_rate_warms_up_and_decays():
     given = GrpoSettings(
         steps=7, batch_size=1, learning_rate=1, warmup_steps=2, final_rate_share=0.2
     )
-    assert [given.rate_at(s) for s in (1, 2, 3, 5, 7)] == pytest.approx([0.5, 1, 1, 0.6, 0.2])
+    assert [given.rate_at(s, 7) for s in (1, 2, 3, 5, 7)] == pytest.approx([0.5, 1, 1, 0.6, 0.2])
 
 
 def test_one_compilation_serves_any_batch_and_it_holds_no_full_logits(tiny):
@@ -166,7 +166,7 @@ def test_one_compilation_serves_any_batch_and_it_holds_no_full_logits(tiny):
     before = Programs.accumulate._cache_size()
     for examples in (EXAMPLES[:1], EXAMPLES * 3, EXAMPLES[5:]):
         forest, counts = learner.pack(examples, 0)
-        learner.update(batches := learner.micro_batches(forest, {}), counts["loss_tokens"], 1)
+        learner.update(batches := learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-2)
     assert Programs.accumulate._cache_size() == before + 1
     with jax.set_mesh(learner.mesh):
         weights = learner.trainable
@@ -248,12 +248,12 @@ def as_torch(learner, folder):
     ("kl_weight", "sizes"), [(0.0, {}), (0.3, {"data": 2, "fsdp": 2, "tensor": 2})]
 )
 def test_grpo_equals_the_formula_on_and_off_policy(tiny, tiny_folder, kl_weight, sizes):
-    grpo = grpo_of(tiny, kl_weight, sizes)
+    grpo = grpo_of(tiny, kl_weight, sizes, row_length=100)
     learner, reference = grpo.learner, load_in_transformers(tiny_folder)
     batches, counts = grpo.micro_batches(GROUPS, 0)
     assert len(batches) > 1
     tokens = counts["loss_tokens"]
-    learner.update(batches, tokens, 1)  # away from the reference
+    learner.update(batches, tokens, 1e-2)  # away from the reference
     old = as_torch(learner, tiny_folder)
     for is_first_update in (True, False):
         policy = as_torch(learner, tiny_folder)
@@ -265,7 +265,7 @@ def test_grpo_equals_the_formula_on_and_off_policy(tiny, tiny_folder, kl_weight,
         assert (metrics["clip_share"] == 0) == is_first_update
         assert metrics.get("kl") == (pytest.approx(kl.item(), rel=1e-4) if kl_weight else None)
         assert_same(gradient, gradients_of(policy), tiny.config, atol=5e-6)
-        learner.update(batches, tokens, 1)
+        learner.update(batches, tokens, 1e-2)
         batches = [
             b._replace(values=b.values | {"old": lp})
             for b, lp in zip(batches, logprobs, strict=True)
@@ -309,7 +309,7 @@ def test_the_sampler_follows_the_trainer_through_several_updates_per_rollout(tin
         Record(Trace("p" * size, ["a", "b"], labels=[True, True]), 1) for size in (3, 21, 200)
     ]
     for step in (1, 2):
-        metrics = grpo.step(records, step)
+        metrics = grpo.step(records, step, 1e-2)
         assert metrics["sampler_gap"] < 1e-5
         assert metrics["clip_share"] > 0
         assert (metrics["examples"], metrics["too_long"]) == (16, 1)

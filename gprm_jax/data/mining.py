@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import grain
@@ -23,6 +24,7 @@ OUTCOMES = ("kept", "always_right", "always_wrong", "no_verdict", "too_long")
 class MiningSettings(Settings):
     samples: int = Field(default=8, ge=2)
     candidates: PositiveInt | None = None  # how many labelled steps to try; all by default
+    keep: PositiveInt | None = None  # at most this many hard steps go on to GRPO
     chunk_size: PositiveInt = 1024
 
 
@@ -49,7 +51,7 @@ def mine(
 
     outcomes = run_in_chunks("Mining", out, count, settings.chunk_size, try_chunk)
     kept = (steps[order[place]] for place, outcome in enumerate(outcomes) if outcome == "kept")
-    hosts.on_leader(lambda: write_dataset(out / "data", kept))
+    hosts.on_leader(lambda: write_dataset(out / "data", islice(kept, settings.keep)))
     counts = Counter(outcomes)
     return {"candidates": count} | {outcome: counts[outcome] for outcome in OUTCOMES}
 

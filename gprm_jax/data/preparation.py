@@ -1,9 +1,8 @@
 """The data stage: from a recipe's sources to the datasets that the later stages read."""
 
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Iterator
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt
 
 from gprm_jax.data import arithmetic
 from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_dataset
@@ -28,20 +27,22 @@ class DataSettings(Settings):
     """Files of traces or, without a training file, generated arithmetic."""
 
     train: str | None = None
+    grpo: str | None = None  # other traces than `train` for mining and GRPO
     validation: str | None = None
     test: str | None = None
     validation_share: float = Field(default=0.02, ge=0, lt=1)
+    sft_samples: PositiveInt | None = None  # at most this many steps, from the top of `train`
     arithmetic: ArithmeticSettings | None = None
 
-    @model_validator(mode="after")
-    def _needs_a_source(self) -> Self:
-        if not (self.train or self.arithmetic):
-            raise ValueError("set data.train to a file of labelled traces")
-        return self
-
     def files(self) -> dict[str, Path]:
-        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        if not (self.train or self.arithmetic):
+            raise InputError("Set data.train to a file of labelled traces.")
+        named = self.model_dump(include={"train", "grpo", "validation", "test"})
         return {key: as_path(path) for key, path in named.items() if path}
+
+    def describe(self) -> str:
+        names = [f"`{as_path(path).name}`" for path in (self.train, self.grpo) if path]
+        return " and ".join(names) or "generated arithmetic word problems. It knows no other task"
 
 
 def prepare(settings: DataSettings, seed: int, out: Path) -> dict[str, int]:
@@ -49,18 +50,33 @@ def prepare(settings: DataSettings, seed: int, out: Path) -> dict[str, int]:
 
     `sft` has the traces with an analysis, and `steps` one record for each labelled step.
     """
-
-    def store(name: str, records: Iterable[Record]) -> None:
-        sizes[name] = write_dataset(out / name, records)
-
     sizes: dict[str, int] = {}
-    for split in ("train", "validation", "test"):
-        store(split, map(Record, _traces(settings, split, seed)))
-    train = Dataset(out / "train")
-    store("sft", (record for record in train if steps_to_imitate(record.trace)))
-    store("steps", labelled_steps(record.trace for record in train))
-    if not sizes["steps"]:
-        raise InputError(f"{settings.train} has no labelled step to train on.")
+
+    def store(name: str, records: Iterable[Record]) -> Dataset:
+        sizes[name] = write_dataset(out / name, records)
+        return Dataset(out / name)
+
+    def not_held_out(traces: Iterable[Trace]) -> Iterator[Trace]:
+        for trace in traces:
+            if trace.problem in held_out:
+                sizes["held_out_of_training"] += 1
+            else:
+                yield trace
+
+    held_out = {
+        record.trace.problem
+        for split in ("validation", "test")
+        for record in store(split, map(Record, _traces(settings, split, seed)))
+    }
+    sizes["held_out_of_training"] = 0
+    train = store("train", map(Record, not_held_out(_traces(settings, "train", seed))))
+    store("sft", _up_to(settings.sft_samples, train))
+    for_grpo = (record.trace for record in train)
+    if settings.grpo:
+        for_grpo = (trace for trace in not_held_out(read_traces(as_path(settings.grpo))))
+    if not store("steps", labelled_steps(for_grpo)):
+        source = settings.grpo or settings.train
+        raise InputError(f"{source} has no labelled step outside the held-out problems.")
     return sizes
 
 
@@ -69,18 +85,24 @@ def steps_to_imitate(trace: Trace) -> list[int]:
     return [step for step, pair in enumerate(known) if None not in pair]
 
 
+def _up_to(samples: int | None, records: Iterable[Record]) -> Iterator[Record]:
+    taken = 0
+    for record in records:
+        if samples and taken >= samples:
+            return
+        if steps := steps_to_imitate(record.trace):
+            taken += len(steps)
+            yield record
+
+
 def _traces(settings: DataSettings, split: str, seed: int) -> Iterable[Trace]:
     files = settings.files()
-    if "train" in files and "validation" not in files and split != "test":
-        # By problem, so that no solution of a validation problem is trained on.
-        threshold = settings.validation_share * 2**63
-        return (
-            trace
-            for trace in read_traces(files["train"])
-            if (derive_seed(trace.problem) < threshold) == (split == "validation")
-        )
     if split in files:
         return read_traces(files[split])
+    if "train" in files and split == "validation":
+        # By problem, so that no solution of a validation problem is trained on.
+        threshold = settings.validation_share * 2**63
+        return (t for t in read_traces(files["train"]) if derive_seed(t.problem) < threshold)
     if "train" in files or not (sizes := settings.arithmetic):
         return ()
     if split == "train":

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from pydantic import PositiveInt
 
 from gprm_jax.errors import GprmError, InputError
@@ -18,10 +19,10 @@ from gprm_jax.generate.pages import prefix_keys
 from gprm_jax.generate.sampling import Sampling
 from gprm_jax.generate.scheduler import NO_FORK, Branch, Job, Scheduler
 from gprm_jax.model.decoder import Decoder
+from gprm_jax.model.decoding_copy import move_to_decoding
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh, sharding
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.model.weights import Weights, unstack
 from gprm_jax.settings import Settings
 
 T = TypeVar("T")
@@ -42,6 +43,10 @@ class EngineSettings(Settings):
         # Beside the budget: the spare page, and the one that a longest sequence forks from.
         return -(-self.cache_tokens // self.page_size) + 2
 
+    @property
+    def prefill_rows(self) -> int:
+        return max(1, self.prefill_tokens // self.page_size)
+
     def table_width(self, context_length: int) -> int:
         block = self.page_size * programs.PAGES_PER_BLOCK
         return -(-min(self.cache_tokens, context_length) // block) * programs.PAGES_PER_BLOCK
@@ -61,15 +66,14 @@ class Engine:
         self.clear()
 
     @classmethod
-    def load(cls, stored: StoredModel, dtype: str, settings: EngineSettings) -> Self:
-        """An engine on this host's devices."""
-        mesh = decoding_mesh(stored.config)
+    def load(
+        cls, stored: StoredModel, dtype: str, settings: EngineSettings, mesh: Mesh | None = None
+    ) -> Self:
+        """An engine on this host's devices. With a job's `mesh`, each host reads only its share."""
+        mesh = mesh or decoding_mesh(stored.config)
         dtype, tokenizer = compute_dtype(dtype, mesh), stored.tokenizer
-        stacked = stored.read_weights(mesh, dtype)
-        weights: Weights = {}
-        for name in list(stacked):  # one at a time, so that the model is never held twice
-            weights |= unstack({name: stacked.pop(name)}, stored.config)
-        return cls(Decoder(stored.config, weights, mesh, dtype), tokenizer, settings)
+        model = move_to_decoding(stored.config, stored.read_weights(mesh, dtype), mesh, dtype)
+        return cls(model, tokenizer, settings)
 
     def clear(self) -> None:
         """Drop all unfinished work and free the cache. It is allocated again when needed."""
@@ -81,7 +85,8 @@ class Engine:
         encode = self.tokenizer.encode
         prefix = encode(request.prefix) if request.prefix_ids is None else request.prefix_ids
         context = (*self.tokenizer.prompt_ids(request.messages, request.thinking), *prefix)
-        forced = [encode(text) for text in request.continuations] or [[]] * request.n
+        given = [self.tokenizer.encode_after(request.prefix, c) for c in request.continuations]
+        forced = given or [[]] * request.n
         limits = [len(ids) or request.max_new_tokens for ids in forced]
         if len(context) + max(limits) > self.max_length:
             raise InputError(
@@ -125,7 +130,7 @@ class Engine:
 
     def _prefill(self) -> None:
         size, replicas = self.settings.page_size, self._scheduler.replicas
-        most = max(1, self.settings.prefill_tokens // size)
+        most = self.settings.prefill_rows
         rows, places = _layout([replica.unfilled[:most] for replica in replicas], most)
         chunks = empty_chunks(rows, size, self._table_width)
         for row, (branch, page) in places.items():

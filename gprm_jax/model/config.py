@@ -1,8 +1,8 @@
 """The architecture, read from a Hugging Face `config.json` with nothing guessed."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from gprm_jax.errors import InputError
 from gprm_jax.settings import Settings
@@ -32,6 +32,19 @@ class Yarn(Settings):
     truncate: bool = True
 
 
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Lora(Settings):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    targets: tuple[Projection, ...] = Field(default=get_args(Projection), min_length=1)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
 class ModelConfig(Settings):
     model_type: Literal["qwen3", "qwen2", "llama"]
     vocab_size: PositiveInt
@@ -50,6 +63,7 @@ class ModelConfig(Settings):
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    lora: Lora | None = None
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -65,6 +79,9 @@ class ModelConfig(Settings):
             self.yarn.factor * self.yarn.original_max_position_embeddings if self.yarn else 0
         )
         return max(self.max_position_embeddings, int(stretched))
+
+    def with_lora(self, lora: Lora | None) -> Self:
+        return self.model_copy(update={"lora": lora})
 
     @classmethod
     def from_hf(cls, hf: dict[str, Any], origin: str = "config.json") -> Self:

@@ -1,7 +1,7 @@
 """Writing models: as Orbax folders, and as Hugging Face folders."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from gprm_jax import hosts
 from gprm_jax.errors import InputError
 from gprm_jax.model.config import hf_config_for_export
 from gprm_jax.model.loading import CHECKPOINTS, MODEL_MARKER, StoredModel
-from gprm_jax.model.safetensor_files import write_model
+from gprm_jax.model.lora import peft_config
+from gprm_jax.model.safetensor_files import Layouts, write_file, write_model
 from gprm_jax.model.tokenizer import has_tokenizer
 from gprm_jax.model.weights import EMBEDDING, HEAD, Weights, hf_name, is_stacked, layer_names
 from gprm_jax.storage.checkpoints import CheckpointWriter
@@ -29,6 +30,8 @@ from gprm_jax.storage.files import (
 FILE_BYTES = 4 * 10**9
 
 Files = Mapping[str, bytes]
+# For each tensor of a file: the array that holds it, and its layer if that is stacked.
+Sources = dict[str, tuple[Any, int | None]]
 
 
 def start_model_folder(folder: Path, assets: Files, notes: dict[str, Any]) -> None:
@@ -65,32 +68,59 @@ def export_model(
     Without `dtype`, imported weights stay as they are and trained ones take their base's dtype.
     """
     hosts.on_leader(lambda: _check_target(model, target, "config.json", overwrite))
-    weights = model.read_weights(mesh)
-    dtype = dtype or model.notes.get("export_dtype")
-    sources = {
-        hf_name(part): (name, layer)
-        for name in weights
-        for layer, part in enumerate(layer_names(name, model.config))
-    }
+    weights = model.read_weights(mesh, dtype or model.notes.get("export_dtype"))
+    sources = _sources(weights, model, prefix="")
     if model.notes.get("repeats_tied_head"):
         sources[HEAD] = sources[hf_name(EMBEDDING)]
+    files = {**model.assets(), **_configs(model, weights[EMBEDDING].dtype.name), **extra_files}
+    _publish(target, "config.json", files, sources, partial(write_model, file_bytes=file_bytes))
+
+
+def export_adapter(
+    model: StoredModel, target: Path, mesh: Mesh, extra_files: Files, overwrite: bool = False
+) -> None:
+    """Write a LoRA adapter in float32, as a folder that PEFT loads."""
+    if not (lora := model.lora):
+        raise InputError(f"{model.name} was not trained with LoRA, so it has no adapter.")
+    marker = "adapter_config.json"
+    hosts.on_leader(lambda: _check_target(model, target, marker, overwrite))
+    files = {
+        marker: to_json(peft_config(lora, model.notes["base"]["name"])).encode(),
+        **extra_files,
+    }
+
+    def write(folder: Path, layouts: Layouts, fetch: Callable[[str], np.ndarray]) -> None:
+        write_file(folder / "adapter_model.safetensors", layouts, fetch)
+
+    sources = _sources(model.read_trained(mesh), model, prefix="base_model.model.")
+    _publish(target, marker, files, sources, write)
+
+
+def _sources(weights: Weights, model: StoredModel, prefix: str) -> Sources:
+    return {
+        prefix + hf_name(part): (array, layer if is_stacked(name) else None)
+        for name, array in weights.items()
+        for layer, part in enumerate(layer_names(name, model.config))
+    }
+
+
+def _publish(
+    target: Path, marker: str, files: Files, sources: Sources, write: Callable[..., None]
+) -> None:
     layouts = {
-        tensor: jax.ShapeDtypeStruct(
-            weights[name].shape[is_stacked(name) :], dtype or weights[name].dtype
-        )
-        for tensor, (name, _) in sources.items()
+        tensor: jax.ShapeDtypeStruct(array.shape[layer is not None :], array.dtype)
+        for tensor, (array, layer) in sources.items()
     }
 
     def fetch(tensor: str) -> np.ndarray:
-        name, layer = sources[tensor]
+        array, layer = sources[tensor]
         hosts.gather(None)  # the others wait here, however slow the leader's disk is
-        return np.asarray(_whole(weights[name], layer if is_stacked(name) else None, mesh))
+        return np.asarray(_whole(array, layer, array.sharding.mesh))
 
     if hosts.is_leader():
-        with publishing(target, "config.json") as draft:
-            write_model(draft, layouts, fetch, file_bytes)
-            configs = _configs(model, layouts[hf_name(EMBEDDING)].dtype.name)
-            _write_files(draft, {**model.assets(), **configs, **extra_files})
+        with publishing(target, marker) as draft:
+            write(draft, layouts, fetch)
+            _write_files(draft, files)
     else:
         for tensor in layouts:
             fetch(tensor)

@@ -1,7 +1,8 @@
 """The Qwen3 decoder. Qwen2 and Llama are the same code without QK-norm, and with or without biases.
 
 Legend: B rows, T tokens, D hidden size, N query heads, K key-value heads, G query heads per
-key-value head, H head size, F feed-forward size, V vocabulary, L layers.
+key-value head, H head size, F feed-forward size, V vocabulary, L layers, R LoRA rank; I and O are
+a projection's input and output.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from gprm_jax.errors import InputError
 from gprm_jax.model.attention import Attend, forest_attention
@@ -33,15 +35,23 @@ def _project(x_BTI: jax.Array, weight_OI: jax.Array, dimensions: str) -> jax.Arr
 
 
 class Linear(nnx.Module):
-    def __init__(self, weights: Weights, dimensions: str) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, dimensions: str) -> None:
         self.dimensions = dimensions
         self.weight = nnx.Param(weights["weight"])
         self.bias = nnx.Param(weights["bias"]) if "bias" in weights else None
+        is_adapted = "lora_A.weight" in weights
+        self.lora_A = nnx.Param(weights["lora_A.weight"]) if is_adapted else None
+        self.lora_B = nnx.Param(weights["lora_B.weight"]) if is_adapted else None
+        self.lora_scale = config.lora.scale if config.lora else 0
 
     def __call__(self, x_BTI: jax.Array) -> jax.Array:
         y_BTO = _project(x_BTI, self.weight.get_value(), self.dimensions)
         if self.bias is not None:
             y_BTO += self.bias.get_value().astype(y_BTO.dtype)
+        if self.lora_A is not None and self.lora_B is not None:
+            outputs, inputs = self.dimensions[0], self.dimensions[1]
+            low_BTR = _project(x_BTI, self.lora_A.get_value(), f"R{inputs}") * self.lora_scale
+            y_BTO += _project(low_BTR, self.lora_B.get_value(), f"{outputs}R")
         return y_BTO
 
 
@@ -59,10 +69,10 @@ class RMSNorm(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self.head_dim = config.head_dim
-        self.q_proj = Linear(_under(weights, "q_proj"), "ND")
-        self.k_proj = Linear(_under(weights, "k_proj"), "KD")
-        self.v_proj = Linear(_under(weights, "v_proj"), "KD")
-        self.o_proj = Linear(_under(weights, "o_proj"), "DN")
+        self.q_proj = Linear(_under(weights, "q_proj"), config, "ND")
+        self.k_proj = Linear(_under(weights, "k_proj"), config, "KD")
+        self.v_proj = Linear(_under(weights, "v_proj"), config, "KD")
+        self.o_proj = Linear(_under(weights, "o_proj"), config, "DN")
         self.q_norm = RMSNorm(_under(weights, "q_norm"), config) if config.qk_norm else None
         self.k_norm = RMSNorm(_under(weights, "k_norm"), config) if config.qk_norm else None
 
@@ -82,10 +92,10 @@ class Attention(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, weights: Weights) -> None:
-        self.gate_proj = Linear(_under(weights, "gate_proj"), "FD")
-        self.up_proj = Linear(_under(weights, "up_proj"), "FD")
-        self.down_proj = Linear(_under(weights, "down_proj"), "DF")
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        self.gate_proj = Linear(_under(weights, "gate_proj"), config, "FD")
+        self.up_proj = Linear(_under(weights, "up_proj"), config, "FD")
+        self.down_proj = Linear(_under(weights, "down_proj"), config, "DF")
 
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         return self.down_proj(jax.nn.silu(self.gate_proj(x_BTD)) * self.up_proj(x_BTD))
@@ -96,7 +106,7 @@ class Layer(nnx.Module):
         self.input_layernorm = RMSNorm(_under(weights, "input_layernorm"), config)
         self.self_attn = Attention(_under(weights, "self_attn"), config)
         self.post_attention_layernorm = RMSNorm(_under(weights, "post_attention_layernorm"), config)
-        self.mlp = FeedForward(_under(weights, "mlp"))
+        self.mlp = FeedForward(_under(weights, "mlp"), config)
 
     def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
         x_BTD += self.self_attn(self.input_layernorm(x_BTD), rotation, attend)
@@ -159,7 +169,10 @@ class Decoder(nnx.Module):
 
     def _embed(self, token_BT: jax.Array) -> jax.Array:
         table_VD = self.embed_tokens.get_value()
-        return table_VD.at[token_BT].get(out_sharding=split("BTD")).astype(self.dtype)
+        # The ids travel to the table's shards, which is far less than the table to the ids.
+        token_BT = jax.reshard(token_BT, P("data"))
+        found_BTD = table_VD.at[token_BT].get(out_sharding=P("data", *split("TD")))
+        return jax.reshard(found_BTD.astype(self.dtype), split("BTD"))
 
     def _layer(self, index: int) -> Layer:
         if self.stacked:

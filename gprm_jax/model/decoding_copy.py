@@ -1,6 +1,5 @@
-"""From weights laid out for training to a copy on each host, laid out for decoding."""
+"""From weights laid out for training to a model on each host, laid out for decoding."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,20 +12,35 @@ from gprm_jax.model.sharding import AXES, decoding_mesh, sharding
 from gprm_jax.model.weights import Weights, is_stacked, layer_names, unstack, weight_specs
 
 
+def decodes_in_place(config: ModelConfig, mesh: Mesh) -> bool:
+    """Under LoRA without FSDP each host has the whole frozen base, in the dtype for decoding."""
+    return config.lora is not None and mesh.shape["fsdp"] == 1
+
+
 def decoding_copy(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Decoder:
     """Cast, unstack and reshard in one compiled program. Nothing passes through host memory."""
-    movable = {name: _relabel(array, _automatic(mesh)) for name, array in weights.items()}
-    on_all_hosts = copy_program(config, mesh, dtype)(movable)
+    if decodes_in_place(config, mesh):
+        return Decoder(config, _relabel(weights, mesh.local_mesh), mesh.local_mesh, dtype)
     local = decoding_mesh(config, mesh.local_devices)
-    return Decoder(config, {n: _relabel(w, local) for n, w in on_all_hosts.items()}, local, dtype)
+    return Decoder(config, _relabel(_copy(config, weights, mesh, dtype), local), local, dtype)
+
+
+def move_to_decoding(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Decoder:
+    """As `decoding_copy`, but `weights` is emptied one by one, so the model is never held twice."""
+    local = decoding_mesh(config, mesh.local_devices)
+    moved: Weights = {}
+    for name in list(weights):
+        moved |= jax.block_until_ready(_copy(config, {name: weights.pop(name)}, mesh, dtype))
+    return Decoder(config, _relabel(moved, local), local, dtype)
 
 
 @cache
-def copy_program(config: ModelConfig, mesh: Mesh, dtype: str) -> Callable[[Weights], Any]:
-    target = _automatic(decoding_mesh(config, list(mesh.devices.flat)))
+def copy_program(config: ModelConfig, names: tuple[str, ...], mesh: Mesh, dtype: str) -> Any:
+    target = automatic(decoding_mesh(config, list(mesh.devices.flat)))
+    specs = weight_specs(config)
     shardings = {
-        part: sharding(target, spec.dimensions[is_stacked(name) :])
-        for name, spec in weight_specs(config).items()
+        part: sharding(target, specs[name].dimensions[is_stacked(name) :])
+        for name in names
         for part in layer_names(name, config)
     }
 
@@ -36,13 +50,22 @@ def copy_program(config: ModelConfig, mesh: Mesh, dtype: str) -> Callable[[Weigh
     return jax.jit(copy, out_shardings=shardings)
 
 
-def _automatic(mesh: Mesh) -> Mesh:
+def automatic(mesh: Mesh) -> Mesh:
     """A program with explicit axes cannot end on another mesh than it began on."""
     return Mesh(mesh.devices, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def _relabel(array: Any, mesh: Mesh) -> jax.Array:
-    """The same device buffers, seen as an array on `mesh`."""
-    buffers = [shard.data for shard in array.addressable_shards]
-    placement = NamedSharding(mesh, array.sharding.spec)
-    return jax.make_array_from_single_device_arrays(array.shape, placement, buffers)
+def _copy(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Weights:
+    program = copy_program(config, tuple(sorted(weights)), mesh, dtype)
+    return program(_relabel(weights, automatic(mesh)))
+
+
+def _relabel(weights: Weights, mesh: Mesh) -> Weights:
+    """The same device buffers, seen as arrays on `mesh`."""
+
+    def relabel(array: Any) -> jax.Array:
+        buffers = [shard.data for shard in array.addressable_shards]
+        placement = NamedSharding(mesh, array.sharding.spec)
+        return jax.make_array_from_single_device_arrays(array.shape, placement, buffers)
+
+    return jax.tree.map(relabel, weights)

@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -14,12 +15,13 @@ import huggingface_hub
 from jax.sharding import Mesh
 
 from gprm_jax.errors import InputError
-from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.config import Lora, ModelConfig
 from gprm_jax.model.decoder import Decoder
+from gprm_jax.model.lora import merge
 from gprm_jax.model.safetensor_files import INDEX_FILE, SINGLE_FILE, SafetensorsReader
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.model.weights import Weights, weight_specs
+from gprm_jax.model.weights import Weights, adapter_specs, weight_specs
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import (
     Path,
@@ -64,6 +66,8 @@ class StoredModel:
         if (path := as_path(name)).exists():
             self._home, self.checkpoint = _locate(path)
         self.folder = self._fetch(ASSETS)
+        if self.checkpoint:
+            read_versioned(self.folder / MODEL_MARKER)  # refuses a newer format
         self.hf_config = read_json(self.folder / "config.json")
         self.config = ModelConfig.from_hf(self.hf_config, f"{self.name}: config.json")
 
@@ -88,31 +92,70 @@ class StoredModel:
         present = (name for name in ASSETS if (self.folder / name).exists())
         return {name: (self.folder / name).read_bytes() for name in present}
 
+    @property
+    def lora(self) -> Lora | None:
+        """Set if the checkpoint holds only an adapter."""
+        described = self.notes.get("lora") if self.checkpoint else None
+        return Lora.parse(described, self.name) if described else None
+
+    @property
+    def short_name(self) -> str:
+        """For a model card, which should not reveal where files lie."""
+        return as_path(self.name).name if self._home else self.name
+
+    def reference(self) -> dict[str, str]:
+        """How to find these very weights again, from anywhere."""
+        name = str(self.checkpoint or self._home or self.name)
+        return {"name": name, "weights": self._weights_fingerprint}
+
     def fingerprint(self) -> str:
         """Tells models apart without reading all their weights."""
-        assets = self.assets()
-        digest = hashlib.sha256(b"".join(assets[n] for n in assets if n not in _PAPERWORK))
-        if self.checkpoint:
-            digest.update((self.checkpoint / checkpoints.MARKER).read_bytes())
-        elif self._home:
-            for path in sorted(self._home.glob("model*.safetensors")):
-                digest.update(sampled_bytes(path))
-        else:
-            digest.update(self.folder.name.encode())  # the hub's commit
-        return digest.hexdigest()
+        files = [content for name, content in self.assets().items() if name not in _PAPERWORK]
+        return hashlib.sha256(b"".join([*files, self._weights_fingerprint.encode()])).hexdigest()
 
     def read_weights(self, mesh: Mesh, dtype: str | None = None) -> Weights:
-        """Stacked weights on `mesh`, in `dtype` or else as they are stored."""
+        """Stacked weights on `mesh`, in `dtype` or else as stored. An adapter is merged in."""
         if not self.checkpoint:
             return self._safetensors.read(mesh, dtype)
-        stored = checkpoints.describe(self.checkpoint, "weights")
-        wanted = {
-            name: spec.abstract(mesh, stored[name]["dtype"])
-            for name, spec in weight_specs(self.config).items()
-        }
-        weights = checkpoints.restore(self.checkpoint, {"weights": wanted})["weights"]
-        # Popped one by one, so that each stored array is freed as soon as it is cast.
-        return {name: weights.pop(name).astype(dtype or wanted[name].dtype) for name in wanted}
+        weights = self.read_trained(mesh)
+        if lora := self.lora:
+            return merge(self._base().read_weights(mesh), weights, lora, dtype)
+        for name in weights if dtype else ():  # one by one, so that each stored array is freed
+            weights[name] = weights[name].astype(dtype)
+        return weights
+
+    def read_trained(self, mesh: Mesh) -> Weights:
+        """What the checkpoint itself holds: all the weights, or an adapter."""
+        assert self.checkpoint
+        config = self.config.with_lora(self.lora)
+        stored = checkpoints.describe(self.checkpoint)["weights"]
+        specs = adapter_specs(config) if config.lora else weight_specs(config)
+        if stored.keys() != specs.keys():
+            raise InputError(f"{self.checkpoint} does not hold the weights that its config names.")
+        wanted = {name: spec.abstract(mesh, stored[name]["dtype"]) for name, spec in specs.items()}
+        return checkpoints.restore(self.checkpoint, {"weights": wanted})["weights"]
+
+    def _base(self) -> "StoredModel":
+        wanted = self.notes["base"]
+        try:
+            base = StoredModel(wanted["name"])
+            if base.reference()["weights"] != wanted["weights"]:
+                raise InputError(f"The weights of {wanted['name']} have changed.")
+        except InputError as error:
+            raise InputError(
+                f"{self.name} is a LoRA adapter and needs its base model. {error} If the base has "
+                f"moved, correct its name in {self._home}/{MODEL_MARKER}."
+            ) from None
+        return base
+
+    @cached_property
+    def _weights_fingerprint(self) -> str:
+        if self.checkpoint:
+            samples = [json.dumps(checkpoints.describe(self.checkpoint)["weights"]).encode()]
+        else:
+            files = (self._home or self._safetensors.folder).glob("model*.safetensors")
+            samples = [sampled_bytes(file) for file in sorted(files)]
+        return hashlib.sha256(b"".join(samples)).hexdigest()
 
     @cached_property
     def _safetensors(self) -> SafetensorsReader:

@@ -1,5 +1,6 @@
 """The data × FSDP × tensor mesh, and the one table that maps arrays onto it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -44,7 +45,9 @@ def sharding(mesh: Mesh, dimensions: str) -> NamedSharding:
 
 
 class MeshSettings(Settings):
-    data: PositiveInt = 1
+    """By default FSDP takes as many devices as divide the model, and `data` the rest."""
+
+    data: PositiveInt | Literal["auto"] = "auto"
     fsdp: PositiveInt | Literal["auto"] = "auto"
     tensor: PositiveInt = 1
 
@@ -53,15 +56,19 @@ def training_mesh(
     settings: MeshSettings, config: ModelConfig, devices: Sequence[Any] | None = None
 ) -> Mesh:
     devices = devices or jax.devices()
-    data, tensor = settings.data, settings.tensor
+    tensor = settings.tensor
     for name, size in _tensor_split_sizes(config).items():
         if size % tensor:
             raise InputError(f"mesh.tensor={tensor} does not divide the model's {name} ({size}).")
-    fsdp = max(1, len(devices) // (data * tensor)) if settings.fsdp == "auto" else settings.fsdp
+    rest = max(1, len(devices) // tensor)
+    data, fsdp = settings.data, settings.fsdp
+    if fsdp == "auto":
+        fsdp = math.gcd(rest, config.hidden_size) if data == "auto" else max(1, rest // data)
+    if data == "auto":
+        data = max(1, rest // fsdp)
     if config.hidden_size % fsdp:
         raise InputError(
-            f"mesh.fsdp={fsdp} does not divide the model's hidden_size ({config.hidden_size}). "
-            "Give some of the devices to mesh.data."
+            f"mesh.fsdp={fsdp} does not divide the model's hidden_size ({config.hidden_size})."
         )
     if data * fsdp * tensor != len(devices):
         raise InputError(

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from gprm_jax.errors import InputError
 from gprm_jax.storage.files import Path, read_json
 
+_CONTEXT_CHARACTERS = 32
+
 
 class Message(NamedTuple):
     role: str
@@ -49,6 +51,11 @@ class ChatTokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids of `text` where it follows `before`: "[COR" splits otherwise after "**"."""
+        head, whole = (self.encode(before[-_CONTEXT_CHARACTERS:] + part) for part in ("", text))
+        return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)

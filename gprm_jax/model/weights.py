@@ -38,6 +38,7 @@ def weight_specs(config: ModelConfig) -> dict[str, WeightSpec]:
         "_": config.hidden_size,
         "F": config.intermediate_size,
         "H": config.head_dim,
+        "R": config.lora.rank if config.lora else 0,
         "N": config.num_attention_heads * config.head_dim,
         "K": config.num_key_value_heads * config.head_dim,
     }
@@ -59,6 +60,9 @@ def weight_specs(config: ModelConfig) -> dict[str, WeightSpec]:
         table[f"layers.{name}.weight"] = dimensions
         if has_bias:
             table[f"layers.{name}.bias"] = dimensions[:2].replace("D", "_")
+        if config.lora and name.endswith(config.lora.targets):
+            table[f"layers.{name}.lora_A.weight"] = f"LR{dimensions[2]}"
+            table[f"layers.{name}.lora_B.weight"] = f"L{dimensions[1]}R"
     if config.qk_norm:
         table["layers.self_attn.q_norm.weight"] = table["layers.self_attn.k_norm.weight"] = "LH"
     if not config.tie_word_embeddings:
@@ -67,6 +71,14 @@ def weight_specs(config: ModelConfig) -> dict[str, WeightSpec]:
         name: WeightSpec(tuple(sizes[letter] for letter in dimensions), dimensions)
         for name, dimensions in table.items()
     }
+
+
+def adapter_specs(config: ModelConfig) -> dict[str, WeightSpec]:
+    return {name: spec for name, spec in weight_specs(config).items() if is_adapter(name)}
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
 
 
 def is_stacked(name: str) -> bool:
@@ -94,14 +106,14 @@ def unstack(weights: Weights, config: ModelConfig) -> Weights:
 
 
 def random_weights(specs: dict[str, WeightSpec], mesh: Mesh, seed: int) -> Weights:
-    """Float32 weights for training from scratch. The values do not depend on the mesh."""
+    """Fresh float32 weights, or a fresh adapter. The values do not depend on the mesh."""
 
     def draw(name: str, spec: WeightSpec) -> jax.Array:
         if name.endswith("norm.weight"):
             return jnp.ones(spec.shape)
         if name.endswith(("bias", "lora_B.weight")):
             return jnp.zeros(spec.shape)
-        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+        key = jax.random.fold_in(jax.random.key(seed % 2**31), zlib.crc32(name.encode()))
         return jax.random.normal(key, spec.shape) * (3 * spec.shape[-1]) ** -0.5
 
     shardings = {name: sharding(mesh, spec.dimensions) for name, spec in specs.items()}

@@ -5,7 +5,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.model.conversion import export_model
+from gprm_jax.model.conversion import export_adapter, export_model
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.storage.files import Path
 
@@ -36,11 +36,21 @@ starting model applies.
 def export_judge(
     model: StoredModel, target: Path, mesh: Mesh, dtype: str | None, overwrite: bool = False
 ) -> None:
-    saved = Protocol.saved_with(model)
-    files = saved.files() if saved else Protocol().files(assumed=True)
+    files = _protocol_files(model)
     if "README.md" not in model.assets():  # a converted model keeps its own card
         files["README.md"] = _CARD.format(name=target.name, history=_history(model.notes)).encode()
     export_model(model, target, mesh, files, dtype, overwrite)
+
+
+def export_judge_adapter(
+    model: StoredModel, target: Path, mesh: Mesh, overwrite: bool = False
+) -> None:
+    export_adapter(model, target, mesh, _protocol_files(model), overwrite)
+
+
+def _protocol_files(model: StoredModel) -> dict[str, bytes]:
+    saved = Protocol.saved_with(model)
+    return saved.files() if saved else Protocol().files(assumed=True)
 
 
 def _history(notes: dict[str, Any]) -> str:

@@ -71,8 +71,11 @@ def judge_file(
             progress("Judging", total, health.traces) as show,
         ):
             for row in in_order:
-                is_bad = isinstance(row, BadRow)
-                judgment = Judgment(id=row.id, error=row.error) if is_bad else next(judgments)
+                judgment = (
+                    next(judgments)
+                    if isinstance(row, Trace)
+                    else Judgment(id=row.id, error=row.error)
+                )
                 file.write(json.dumps(judgment.to_dict(), ensure_ascii=False) + "\n")
                 if judgment.error:
                     say(f"Row {judgment.id} was not judged: {judgment.error}", style="red")

@@ -23,7 +23,7 @@ def show_report(report: dict[str, Any]) -> None:
         low, high = gain["f1_interval"]
         console.print(f"GRPO against SFT: {gain['f1']:+.1f} F1 ({low:+.1f} to {high:+.1f})\n")
     for name, path in report["outputs"].items():
-        console.print(f"{name.capitalize() + ':':8}{path}", soft_wrap=True)
+        console.print(f"{name.capitalize() + ':':9}{path}", soft_wrap=True)
 
 
 def _score_table(report: dict[str, Any]) -> Table:

@@ -30,7 +30,7 @@ _LIBRARIES = ("gprm-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "
 # The stages in order, each with the recipe keys that it is the first to depend on.
 _KEYS = {
     "data": ("seed", "data"),
-    "base": ("model", "from_scratch", "dtype", "protocol"),
+    "base": ("model", "from_scratch", "lora", "dtype", "protocol"),
     "sft": ("sft",),
     "mining": ("mining",),
     "grpo": ("grpo",),
@@ -85,7 +85,18 @@ class RunFolder:
                 raise Preempted
             summary = work(self.path / stage)
             hosts.on_leader(lambda: write_versioned(self.path / stage / _SUMMARY_FILE, summary))
+        return self.summary(stage)
+
+    def summary(self, stage: str) -> Summary:
         return read_versioned(self.path / stage / _SUMMARY_FILE)
+
+    def reopen(self, checkpoint: Path) -> bool:
+        """Mark the stage that ended with `checkpoint` as unfinished, if it is one of this run's."""
+        stage = checkpoint.parent.parent
+        if stage.parent != self.path or not self.is_finished(stage.name):
+            return False
+        remove(stage / _SUMMARY_FILE)
+        return True
 
     def is_finished(self, stage: str) -> bool:
         return (self.path / stage / _SUMMARY_FILE).exists()

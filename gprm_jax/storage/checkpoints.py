@@ -9,7 +9,7 @@ import orbax.checkpoint.experimental.v1 as ocp
 
 from gprm_jax import hosts
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.storage.files import Path, read_versioned, remove, write_versioned
+from gprm_jax.storage.files import Path, check_version, read_json, remove, write_versioned
 
 MARKER = "commit.json"
 
@@ -18,7 +18,11 @@ Groups = dict[str, dict[str, Any]]
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    def __init__(self, checkpoint: Path, reason: object) -> None:
+        super().__init__(
+            f"The checkpoint {checkpoint} is damaged ({' '.join(str(reason).split())[:200]})."
+        )
+        self.checkpoint = checkpoint
 
 
 def committed_steps(folder: Path) -> list[int]:
@@ -31,25 +35,38 @@ def discard(checkpoint: Path) -> None:
     remove(checkpoint)
 
 
-def describe(checkpoint: Path, group: str) -> dict[str, dict[str, Any]]:
-    """The dtype and checksum of each array of a group."""
-    return read_versioned(checkpoint / MARKER)["arrays"][group]
+def describe(checkpoint: Path) -> Groups:
+    """The dtype and checksum of each array."""
+    try:
+        marker = read_json(checkpoint / MARKER)
+    except InputError as error:
+        raise DamagedCheckpoint(checkpoint, error) from None
+    check_version(marker.get("format_version"), checkpoint)
+    return marker["arrays"]
 
 
 def restore(checkpoint: Path, wanted: Groups) -> Groups:
     """Read whole groups straight into the shardings of `wanted`, and verify their checksums."""
+    stored = describe(checkpoint)
+    # Each host reads on its own. Orbax's closing barrier would wait for one that has met damage.
+    alone = ocp.Context()
+    alone.multiprocessing.primary_host = jax.process_index()
+    alone.multiprocessing.active_processes = {jax.process_index()}
+    alone.multiprocessing.barrier_sync_key_prefix = f"host-{jax.process_index()}"
+    groups, problem = {}, None
     try:
-        stored = {group: describe(checkpoint, group) for group in wanted}
-        groups = ocp.load_checkpointables(checkpoint, wanted)
+        with alone:
+            groups = ocp.load_checkpointables(checkpoint, wanted)
     except Exception as error:  # Orbax and TensorStore report damage with many types
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
-        reason = " ".join(str(error).split())[:200]
-        raise DamagedCheckpoint(f"The checkpoint {checkpoint} cannot be read: {reason}") from None
+        problem = repr(error)
+    if problem := next(filter(None, hosts.gather(problem)), None):
+        raise DamagedCheckpoint(checkpoint, problem)
     for group, checksums in jax.device_get(_checksums(groups)).items():
         for name, checksum in checksums.items():
             if checksum != stored[group][name]["checksum"]:
-                raise DamagedCheckpoint(f"The checkpoint {checkpoint} has wrong values in {name}.")
+                raise DamagedCheckpoint(checkpoint, f"wrong values in {name}")
     return groups
 
 

@@ -71,19 +71,19 @@ class Grpo:
     def prepare(self, records: Sequence[Record]) -> Sequence[Record]:
         return records
 
-    def step(self, prepared: Sequence[Record], step: int) -> Metrics:
+    def step(self, prepared: Sequence[Record], step: int, rate: float) -> Metrics:
         sampled = self.roll_out(prepared, step)
         groups = [group for group in sampled if group]
         batches, counts = self.micro_batches(groups, too_long=len(sampled) - len(groups))
         if not counts["examples"]:
             return counts
         tokens = counts["loss_tokens"]
-        first, old = self.learner.update(batches, tokens, step)
+        first, old = self.learner.update(batches, tokens, rate)
         batches = [_with(batch, old=logprobs) for batch, logprobs in zip(batches, old, strict=True)]
         later = range(self.settings.updates_per_rollout - 1)
-        updates = [first, *(self.learner.update(batches, tokens, step)[0] for _ in later)]
+        updates = [first, *(self.learner.update(batches, tokens, rate)[0] for _ in later)]
         means = {name: float(np.mean([update[name] for update in updates])) for name in first}
-        return reward_metrics(groups) | means | counts
+        return reward_metrics(groups) | means | counts | {"updates": len(updates)}
 
     def validate(self, records: Sequence[Record]) -> Metrics:
         return reward_metrics([group for group in self.roll_out(records, step=0) if group])

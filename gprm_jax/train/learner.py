@@ -54,6 +54,7 @@ class Learner:
             "too_long": too_long,
             "loss_tokens": sum(len(example.completion) for example in examples),
             "tokens": forest.used_tokens(),
+            "attended_pairs": forest.used_tokens() + int(forest.position.sum(dtype=np.int64)),
             "unshared_tokens": sum(example.length for example in examples),
         }
         return Packed(forest, counts)
@@ -100,13 +101,13 @@ class Learner:
         return gradient, _means((sums for sums, _ in measured), tokens), [lp for _, lp in measured]
 
     def update(
-        self, batches: Sequence[MicroBatch], tokens: float, step: int
+        self, batches: Sequence[MicroBatch], tokens: float, rate: float
     ) -> tuple[Metrics, list[jax.Array]]:
         """One optimiser step. The metrics and log-probabilities are from before it."""
         gradient, metrics, logprobs = self.gradient(batches, tokens)
         given = self.settings
         hyper = AdamW(
-            given.rate_at(step),
+            rate,
             given.adam_b1,
             given.adam_b2,
             given.weight_decay,
@@ -116,7 +117,7 @@ class Learner:
             self.trainable, self.adam, norms = apply_gradient(
                 self.trainable, self.adam, gradient, hyper
             )
-        return metrics | _means([norms], 1) | {"learning_rate": hyper.learning_rate}, logprobs
+        return metrics | _means([norms], 1) | {"learning_rate": rate}, logprobs
 
     def state(self) -> Groups:
         """What a checkpoint holds, under names that no library upgrade can change."""

@@ -1,13 +1,15 @@
 """The training loop: batches, steps, validation, checkpoints and resuming."""
 
 import math
+import tempfile
 import time
 import zlib
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import grain
+import jax
 
 from gprm_jax import hosts, preemption
 from gprm_jax.console import progress, say, warn
@@ -16,9 +18,14 @@ from gprm_jax.errors import GprmError, InputError, Preempted
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.model.loading import CHECKPOINTS
 from gprm_jax.storage import checkpoints
-from gprm_jax.storage.files import Path
+from gprm_jax.storage.files import Path, copy_folder
+from gprm_jax.train.cost import CHIPS, training_flops
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.metrics import MetricsLog
+
+_SHOWN = ("loss", "reward", "mfu")
+_FIRST_CHECK = 10  # steps after which over-long examples are first reported
+_PROFILE_AFTER = 2  # steps, which compile
 
 
 class Objective(Protocol):
@@ -27,7 +34,7 @@ class Objective(Protocol):
     def prepare(self, records: Sequence[Record]) -> Any:
         """Work on this host's records that needs no weights. It runs ahead, in a thread."""
 
-    def step(self, prepared: Any, step: int) -> Metrics:
+    def step(self, prepared: Any, step: int, rate: float) -> Metrics:
         """Update the learner, and return metrics for the whole global batch."""
 
 
@@ -38,42 +45,29 @@ def train(
     validate: Callable[[], Metrics],
     seed: int,
     folder: Path,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Train up to the last step, from the newest sound checkpoint in `folder` if there is one."""
     learner, settings = objective.learner, objective.learner.settings
-    done = _resume(learner, folder / CHECKPOINTS)
+    steps, done = settings.steps_for(len(records)), _resume(learner, folder / CHECKPOINTS)
     writer = checkpoints.CheckpointWriter(folder / CHECKPOINTS, settings.keep_checkpoints)
-    batches = _batches(objective, records, derive_seed(seed, title), done + 1)
-    with (
-        MetricsLog(folder, done) as log,
-        progress(title, settings.steps, done) as show,
-        closing(batches),
-    ):
+    batches = _batches(objective, records, derive_seed(seed, title), range(done + 1, steps + 1))
+    profiled_step = min(done + _PROFILE_AFTER + 1, steps) if profile else None
+    with MetricsLog(folder, done) as log, progress(title, steps, done) as show, closing(batches):
         log.callback(writer.wait)
-        warned = False
-        for step in range(done + 1, settings.steps + 1):
-            started = time.perf_counter()
-            digest, prepared = next(batches)
-            metrics = objective.step(prepared, step)
-            seconds = time.perf_counter() - started
+        for step in range(done + 1, steps + 1):
+            started, is_last = time.perf_counter(), step == steps
+            with _profiling(folder) if step == profiled_step else nullcontext():
+                digest, prepared = next(batches)
+                metrics = objective.step(prepared, step, settings.rate_at(step, steps))
             _require_finite(metrics, step, writer)
-            if metrics["too_long"] and not warned:
-                warn(f"Examples longer than {learner.max_length} tokens are left out and counted.")
-                warned = True
-            is_last = step == settings.steps
+            metrics |= _speed(learner, metrics, time.perf_counter() - started)
             if is_last or step % settings.validate_every == 0:
                 metrics |= {f"validation/{name}": value for name, value in validate().items()}
-            batch = f"{sum(hosts.gather(digest)) % 2**32:08x}"
-            speed = {"seconds": seconds, "tokens_per_second": metrics["tokens"] / seconds}
-            log.add({"step": step, **metrics, **speed, "batch": batch})
-            show(
-                step, " ".join(f"{k} {metrics[k]:.4f}" for k in ("loss", "reward") if k in metrics)
-            )
-            if not any(row["examples"] for row in log.rows) and (is_last or step == 10):
-                raise InputError(
-                    f"{title}: every example so far is longer than {learner.max_length} tokens. "
-                    "Raise row_length, or lower protocol.max_new_tokens."
-                )
+            log.add({"step": step, **metrics, "batch": f"{sum(hosts.gather(digest)) % 2**32:08x}"})
+            show(step, " ".join(f"{key} {metrics[key]:.4g}" for key in _SHOWN if key in metrics))
+            if step == min(steps, _FIRST_CHECK):
+                _check_lengths(title, log.rows, learner.max_length)
             stopping = preemption.requested()
             if is_last or stopping or step % settings.checkpoint_every == 0:
                 log.flush()
@@ -90,7 +84,7 @@ def batch_records(records: Sequence[Record], seed: int, size: int, step: int) ->
 
 
 def _batches(
-    objective: Objective, records: Sequence[Record], seed: int, first: int
+    objective: Objective, records: Sequence[Record], seed: int, steps: range
 ) -> Generator[Any]:
     settings = objective.learner.settings
 
@@ -98,9 +92,9 @@ def _batches(
         share = batch_records(records, seed, settings.batch_size, step)
         return sum(zlib.crc32(r.name.encode()) for r in share), objective.prepare(share)
 
-    steps = grain.MapDataset.range(first, settings.steps + 1).map(load)
+    loaded = grain.MapDataset.range(steps.start, steps.stop).map(load)
     ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-    with closing(iter(steps.to_iter_dataset(ahead))) as iterator:
+    with closing(iter(loaded.to_iter_dataset(ahead))) as iterator:
         yield from iterator
 
 
@@ -130,6 +124,32 @@ def _require_finite(metrics: Metrics, step: int, writer: checkpoints.CheckpointW
                 f"Training diverged: the {name} is not finite at step {step}. "
                 f"{kept or 'No checkpoint was saved yet'}. Try a lower learning_rate."
             )
+
+
+def _check_lengths(title: str, rows: list[dict[str, Any]], limit: int) -> None:
+    if not any(row["examples"] for row in rows):
+        raise InputError(
+            f"{title}: every example so far is longer than {limit} tokens. "
+            "Raise row_length, or lower protocol.max_new_tokens."
+        )
+    if too_long := sum(row["too_long"] for row in rows):
+        warn(f"{title} has so far left out {too_long} examples longer than {limit} tokens.")
+
+
+def _speed(learner: Learner, metrics: Metrics, seconds: float) -> Metrics:
+    speed = {"seconds": seconds, "tokens_per_second": metrics["tokens"] / seconds}
+    if chip := CHIPS.get(learner.mesh.devices.flat[0].device_kind):
+        flops = training_flops(learner.programs.config, metrics) * metrics.get("updates", 1)
+        speed["mfu"] = flops / (seconds * learner.mesh.size * chip.flops)
+    return speed
+
+
+@contextmanager
+def _profiling(folder: Path) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as local:
+        with jax.profiler.trace(local):
+            yield
+        copy_folder(Path(local), folder / "profile")
 
 
 def _summary(title: str, rows: list[dict[str, Any]]) -> dict[str, Any]:

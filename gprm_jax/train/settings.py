@@ -8,7 +8,8 @@ from gprm_jax.settings import Settings
 
 
 class TrainSettings(Settings):
-    steps: PositiveInt
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat = 1.0  # used when there is no number of steps
     batch_size: PositiveInt  # solutions for SFT, groups for GRPO
     learning_rate: PositiveFloat
     warmup_steps: NonNegativeInt = 0
@@ -25,10 +26,13 @@ class TrainSettings(Settings):
     checkpoint_every: PositiveInt = 100
     keep_checkpoints: PositiveInt = 2
 
-    def rate_at(self, step: int) -> float:
+    def steps_for(self, records: int) -> int:
+        return self.steps or math.ceil(self.epochs * records / self.batch_size)
+
+    def rate_at(self, step: int, steps: int) -> float:
         """Linear warm-up, then cosine decay. Steps count from 1."""
         if step <= self.warmup_steps:
             return self.learning_rate * step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / max(1, self.steps - 1 - self.warmup_steps)
+        done = (step - 1 - self.warmup_steps) / max(1, steps - 1 - self.warmup_steps)
         left = (1 + math.cos(math.pi * done)) / 2
         return self.learning_rate * (self.final_rate_share + (1 - self.final_rate_share) * left)

@@ -41,12 +41,12 @@ class Sft:
         fitting = [example for example in examples if example.length <= self.learner.max_length]
         return self.learner.pack(fitting, too_long=len(examples) - len(fitting))
 
-    def step(self, prepared: Packed, step: int) -> Metrics:
+    def step(self, prepared: Packed, step: int, rate: float) -> Metrics:
         counts = hosts.add_up(prepared.counts)
         if not counts["examples"]:
             return counts
         batches = self.learner.micro_batches(prepared.forest, {})
-        return self.learner.update(batches, counts["loss_tokens"], step)[0] | counts
+        return self.learner.update(batches, counts["loss_tokens"], rate)[0] | counts
 
     def validate(self, records: Sequence[Record]) -> Metrics:
         forest, counts = self.prepare(records)

@@ -1,0 +1,3 @@
+# GPRM-14B. base.yaml says which settings are published and which are ours.
+extends: base
+model: Qwen/Qwen3-14B

@@ -1,0 +1,48 @@
+"""LoRA adapters: folding them into their base, and writing them as PEFT does."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gprm_jax.model.config import Lora
+from gprm_jax.model.weights import Weights
+
+
+def merge(base: Weights, adapter: Weights, lora: Lora, dtype: str | None) -> Weights:
+    """Add each low-rank update in float32 and round once. `base` is emptied along the way."""
+    merged = {}
+    for name in list(base):
+        weight = base.pop(name)
+        a, b = (adapter.get(name.replace(".weight", f".lora_{side}.weight")) for side in "AB")
+        wanted = dtype or weight.dtype.name
+        if name.endswith("proj.weight") and a is not None:
+            with jax.set_mesh(weight.sharding.mesh):  # type: ignore[attr-defined]
+                weight = _add_update(weight, a, b, lora.scale, wanted)
+        merged[name] = weight.astype(wanted).block_until_ready()
+    return merged
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _add_update(
+    weight_LOI: jax.Array, a_LRI: jax.Array, b_LOR: jax.Array, scale: float, dtype: str
+) -> jax.Array:
+    def one_layer(layer: tuple[jax.Array, ...]) -> jax.Array:
+        weight_OI, a_RI, b_OR = layer
+        return (weight_OI + scale * jnp.matmul(b_OR, a_RI, precision="highest")).astype(dtype)
+
+    return jax.lax.map(one_layer, (weight_LOI, a_LRI, b_LOR))
+
+
+def peft_config(lora: Lora, base: str) -> dict[str, Any]:
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": list(lora.targets),
+        "lora_dropout": 0.0,
+        "bias": "none",
+    }

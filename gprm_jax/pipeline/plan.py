@@ -1,0 +1,158 @@
+"""Whether a recipe fits a TPU slice, and roughly what it will cost there."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gprm_jax.console import say
+from gprm_jax.errors import InputError
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.sharding import compute_dtype, training_mesh
+from gprm_jax.recipe import Recipe
+from gprm_jax.train.cost import CHIPS, Chip, training_flops
+from gprm_jax.train.footprint import Footprint, Footprints
+from gprm_jax.train.settings import TrainSettings
+from gprm_jax.train.slices import Slice
+
+GIB = 2**30
+
+PROMPT_TOKENS, ANSWER_TOKENS, STEPS_PER_SOLUTION = 1000, 300, 4
+SHARE_OF_PEAK_FLOPS, SHARE_OF_BANDWIDTH = 0.4, 0.5
+ASSUMPTIONS = (
+    f"Times are estimates, never checked on a TPU. They assume prompts of {PROMPT_TOKENS} tokens, "
+    f"answers of {ANSWER_TOKENS}, {STEPS_PER_SOLUTION} trained steps a solution with nothing "
+    f"shared between them, training at {SHARE_OF_PEAK_FLOPS:.0%} of peak FLOPs, and decoding at "
+    f"{SHARE_OF_BANDWIDTH:.0%} of memory bandwidth."
+)
+
+
+def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
+    given = StoredModel(recipe.model) if recipe.model else None
+    config = recipe.architecture(given).with_lora(recipe.lora)
+    devices = tpu.devices()
+    chip, hbm = CHIPS[devices[0].device_kind], devices[0].device_memory_bytes_limit
+    sizer = _sizer(recipe, config, devices)
+    stages: dict[str, dict[str, Any]] = {}
+    for name, footprint in _stages(recipe, sizer).items():
+        resident = sum(footprint.resident.values())
+        scratch = None
+        if resident <= hbm:  # or else there is no need to compile
+            say(f"Compiling {name} for {tpu.name}.")
+            scratch = footprint.scratch()
+        peak = resident + (scratch or 0)
+        stages[name] = {
+            "fits": peak <= hbm,
+            "peak_gib": peak / GIB,
+            "resident_gib": {part: size / GIB for part, size in footprint.resident.items()},
+            "scratch_gib": None if scratch is None else scratch / GIB,
+        }
+    for name, cost in _costs(recipe, sizer, chip, stages["decode"]).items():
+        stages[name] |= cost
+    result = {
+        "tpu": tpu.name,
+        "chips": tpu.chips,
+        "mesh": dict(sizer.mesh.shape),
+        "hbm_gib": hbm / GIB,
+        "fits": all(stage["fits"] for stage in stages.values()),
+        "stages": stages,
+        "assumptions": ASSUMPTIONS,
+    }
+    return result if result["fits"] else result | {"advice": _advice(recipe, config, tpu, result)}
+
+
+def _sizer(recipe: Recipe, config: ModelConfig, devices: Sequence[Any]) -> Footprints:
+    mesh = training_mesh(recipe.mesh, config, devices)
+    return Footprints(config, mesh, compute_dtype(recipe.dtype, mesh))
+
+
+def _stages(recipe: Recipe, sizer: Footprints) -> dict[str, Footprint]:
+    stages = {"sft": sizer.sft(recipe.sft)} if recipe.sft else {}
+    stages |= {"grpo": sizer.grpo(recipe.grpo)} if recipe.grpo else {}
+    return stages | {"decode": sizer.decode(recipe.engine, recipe.grpo)}
+
+
+def _costs(
+    recipe: Recipe, sizer: Footprints, chip: Chip, decode: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """Each stage's FLOPs and seconds a step, and its hours where the recipe bounds the data."""
+    rate = sizer.mesh.size * chip.flops * SHARE_OF_PEAK_FLOPS
+    costs = {}
+    if sft := recipe.sft:
+        flops = _tree_flops(sizer.config, 1) * STEPS_PER_SOLUTION * sft.batch_size
+        samples = recipe.data.sft_samples
+        costs["sft"] = _cost(flops, flops / rate, sft, samples and samples // STEPS_PER_SOLUTION)
+    if grpo := recipe.grpo:
+        one_pass = _tree_flops(sizer.config, grpo.group_size) * grpo.batch_size
+        flops = one_pass * (grpo.updates_per_rollout + bool(grpo.kl_weight) / 3)
+        groups = recipe.mining.keep if recipe.mining else None
+        costs["grpo"] = _cost(flops, flops / rate, grpo, groups)
+        # Each token reads the weights once and every running sequence's keys and values.
+        sizes, held = recipe.engine, decode["resident_gib"]
+        length = PROMPT_TOKENS + ANSWER_TOKENS
+        samples_each = -(-grpo.batch_size * grpo.group_size // sizer.replicas())
+        running = min(samples_each, sizes.slots)
+        read = (held["rollout_copy"] or held["weights"]) + held[
+            "cache"
+        ] * running * length / sizes.cache_tokens
+        tokens_in_turn = ANSWER_TOKENS * -(-samples_each // running)
+        seconds = tokens_in_turn * read * GIB / (chip.bandwidth * SHARE_OF_BANDWIDTH)
+        costs["decode"] = _cost(one_pass / 3, seconds, grpo, groups)
+    return costs
+
+
+def _tree_flops(config: ModelConfig, answers: int) -> float:
+    prompt, answer = PROMPT_TOKENS, ANSWER_TOKENS
+    counts = {
+        "tokens": prompt + answers * answer,
+        "loss_tokens": answers * answer,
+        "attended_pairs": prompt**2 / 2 + answers * answer * (prompt + answer / 2),
+    }
+    return training_flops(config, counts)
+
+
+def _cost(
+    flops: float, seconds: float, settings: TrainSettings, records: int | None
+) -> dict[str, Any]:
+    steps = settings.steps_for(records) if records else settings.steps
+    return {
+        "flops_per_step": flops,
+        "seconds_per_step": seconds,
+        "hours": steps and steps * seconds / 3600,
+    }
+
+
+def _advice(recipe: Recipe, config: ModelConfig, tpu: Slice, result: dict[str, Any]) -> str:
+    hbm, stages = result["hbm_gib"], result["stages"]
+    name = max(stages, key=lambda name: stages[name]["peak_gib"])
+    worst = stages[name]
+    remedies = []
+    for larger in tpu.larger():
+        try:
+            footprints = _stages(recipe, _sizer(recipe, config, larger.devices()))
+        except InputError:  # the recipe's mesh does not suit that slice
+            continue
+        # Scratch that was not compiled is taken to be a third of the chip.
+        scratch = {key: stage["scratch_gib"] or hbm / 3 for key, stage in stages.items()}
+        if all(
+            sum(f.resident.values()) / GIB + scratch[key] <= hbm for key, f in footprints.items()
+        ):
+            remedies.append(f"--tpu {larger.name}")
+            break
+    if name == "decode" and worst["peak_gib"] - worst["resident_gib"]["cache"] < hbm:
+        remedies.append("a lower engine.cache_tokens")
+    elif worst["scratch_gib"] and name != "decode":
+        settings = getattr(recipe, name)
+        remedies += [f"{name}.remat=true"] * (not settings.remat)
+        remedies.append(
+            f"a lower {name}.{'rows_per_device' if settings.rows_per_device > 1 else 'row_length'}"
+        )
+    remedies += (
+        ["lora.rank=16"]
+        if not config.lora
+        else ["mesh.fsdp=auto"] * (recipe.mesh.fsdp == 1 and tpu.chips > 1)
+    )
+    at_least = "at least " * (worst["scratch_gib"] is None)
+    return (
+        f"{name} needs {at_least}{worst['peak_gib']:.1f} GiB a chip, and {tpu.name} has {hbm:.1f}. "
+        f"Try {' or '.join(remedies or ['a chip with more memory, such as v5p'])}."
+    )

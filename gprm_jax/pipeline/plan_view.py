@@ -1,0 +1,43 @@
+"""A plan, for the terminal."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+_PARTS = {
+    "weights": "Weights",
+    "optimiser": "Optimiser",
+    "accumulator": "Gradient accumulator",
+    "reference": "KL reference",
+    "rollout_copy": "Rollout copy",
+    "cache": "KV cache",
+}
+
+
+def show_plan(plan: dict[str, Any]) -> None:
+    stages = plan["stages"].values()
+    mesh = " × ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
+    table = Table(
+        "GiB a chip",
+        *(Column(name, justify="right") for name in plan["stages"]),
+        title=f"{plan['tpu']}: {mesh}",
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+    )
+
+    def add(title: str, values: list[Any], form: str = ".2f", **options: Any) -> None:
+        table.add_row(title, *(format(v, form) if v else "–" for v in values), **options)
+
+    for part, title in _PARTS.items():
+        add(title, [stage["resident_gib"].get(part) for stage in stages])
+    add("Scratch and code", [stage["scratch_gib"] for stage in stages])
+    add(f"Peak, of {plan['hbm_gib']:.2f}", [stage["peak_gib"] for stage in stages], style="bold")
+    add("Fits", ["yes" if stage["fits"] else "NO" for stage in stages], "s", end_section=True)
+    add("FLOPs a step", [stage.get("flops_per_step") for stage in stages], ".2e")
+    add("Seconds a step", [stage.get("seconds_per_step") for stage in stages], ".3g")
+    add("Hours in all", [stage.get("hours") for stage in stages], ".3g")
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    console.print(plan["assumptions"])

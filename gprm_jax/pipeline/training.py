@@ -1,0 +1,105 @@
+"""A run's training stages: from a starting model to a folder of checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from gprm_jax import hosts
+from gprm_jax.data.datasets import Record, labelled_steps
+from gprm_jax.errors import InputError
+from gprm_jax.generate.generator import derive_seed
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.model.conversion import start_model_folder
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.weights import Weights, adapter_specs, random_weights
+from gprm_jax.recipe import Recipe
+from gprm_jax.storage.files import Path
+from gprm_jax.train.grpo import Grpo, GrpoLoss
+from gprm_jax.train.learner import Learner
+from gprm_jax.train.loop import train
+from gprm_jax.train.programs import Programs, TokenLoss
+from gprm_jax.train.settings import TrainSettings
+from gprm_jax.train.sft import Sft, sft_loss
+
+
+@dataclass(frozen=True)
+class Training:
+    recipe: Recipe
+    protocol: Protocol
+    mesh: Mesh
+    dtype: str
+    base: StoredModel  # what the run started from
+    validation: Sequence[Record]
+    profile: bool = False
+
+    def sft(self, records: Sequence[Record], out: Path) -> dict[str, Any]:
+        settings, start = self.recipe.sft, self.base
+        assert settings
+        if not len(records):
+            raise InputError(
+                "SFT needs steps that have both a label and an analysis. Set sft=null."
+            )
+        self._start_folder(["SFT"], out)
+        learner = self._learner(start, settings, sft_loss, start.config.vocab_size)
+        objective = Sft(learner, self.protocol, start.tokenizer)
+        held_out = hosts.own_share(self.validation[: settings.validation_size])
+        validate = partial(objective.validate, held_out)
+        return train("SFT", objective, records, validate, self.recipe.seed, out, self.profile)
+
+    def grpo(self, start: StoredModel, steps: Sequence[Record], out: Path) -> dict[str, Any]:
+        self._start_folder(["GRPO"] if start is self.base else ["SFT", "GRPO"], out)
+        objective = self.grpo_objective(start)
+        labelled = labelled_steps(record.trace for record in self.validation)
+        held_out = hosts.own_share(list(islice(labelled, objective.settings.validation_size)))
+        validate = partial(objective.validate, held_out)
+        return train("GRPO", objective, steps, validate, self.recipe.seed, out, self.profile)
+
+    def grpo_objective(self, start: StoredModel) -> Grpo:
+        recipe, settings, tokenizer = self.recipe, self.recipe.grpo, start.tokenizer
+        assert settings
+        # The sampler never draws an id beyond the tokenizer's, so the policy excludes them too.
+        loss = GrpoLoss(settings.clip, settings.kl_weight)
+        learner = self._learner(start, settings, loss, tokenizer.size)
+        reference = None
+        if settings.kl_weight:  # a copy, because updates overwrite the trainable arrays
+            copy = jax.tree.map(lambda w: w.astype(self.dtype, copy=True), learner.trainable)
+            reference = learner.frozen | copy
+        return Grpo(
+            learner, self.protocol, tokenizer, settings, recipe.engine, reference, recipe.seed
+        )
+
+    def _learner(
+        self, start: StoredModel, settings: TrainSettings, loss: TokenLoss, vocab_size: int
+    ) -> Learner:
+        mesh, config = self.mesh, start.config.with_lora(self.recipe.lora)
+        frozen: Weights = self.base.read_weights(mesh, self.dtype) if config.lora else {}
+        if not config.lora:
+            trainable = start.read_weights(mesh, "float32")
+        elif start is self.base:
+            seed = derive_seed(self.recipe.seed, "adapter")
+            trainable = random_weights(adapter_specs(config), mesh, seed)
+        else:
+            trainable = start.read_trained(mesh)
+        programs = Programs(config, mesh, self.dtype, loss, vocab_size, settings.remat)
+        return Learner(programs, settings, trainable, frozen)
+
+    def _start_folder(self, stages: list[str], out: Path) -> None:
+        """Make a stage's folder a model folder, so that each of its checkpoints can be loaded."""
+        recipe, base = self.recipe, self.base
+        assets = base.assets() | self.protocol.files()
+        assets.pop("README.md", None)
+        declared = base.hf_config.get("dtype") or base.hf_config.get("torch_dtype")
+        notes: dict[str, Any] = {
+            "export_dtype": "bfloat16" if declared == "bfloat16" else "float32",
+            "started_from": recipe.model and base.short_name,
+            "stages": stages,
+            "data": recipe.data.describe(),
+        }
+        if recipe.lora:
+            notes |= {"lora": recipe.lora.model_dump(), "base": base.reference()}
+        hosts.on_leader(lambda: start_model_folder(out, assets, notes))

@@ -1,0 +1,179 @@
+"""What each stage keeps on a chip, and the scratch memory of its real compiled programs."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from gprm_jax.generate import programs as engine_programs
+from gprm_jax.generate.engine import EngineSettings, empty_chunks, empty_slots
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.decoder import Decoder
+from gprm_jax.model.decoding_copy import automatic, copy_program, decodes_in_place
+from gprm_jax.model.forest import Forest
+from gprm_jax.model.sharding import decoding_mesh, devices_per_host, sharding
+from gprm_jax.model.weights import is_adapter, is_stacked, layer_names, weight_specs
+from gprm_jax.train.grpo import GrpoLoss, GrpoSettings
+from gprm_jax.train.programs import AdamW, MicroBatch, Programs, apply_gradient, start_adam
+from gprm_jax.train.settings import TrainSettings
+from gprm_jax.train.sft import sft_loss
+
+Shapes = dict[str, Any]
+
+_UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+class Footprint(NamedTuple):
+    resident: dict[str, int]  # bytes on each chip, by what they hold
+    programs: dict[str, Callable[[], Any]]  # each lowers one program of the stage
+
+    def scratch(self) -> int:
+        """The most that any one program needs beyond what is resident."""
+        return max(scratch_bytes(lower()) for lower in self.programs.values())
+
+
+@dataclass(frozen=True)
+class Footprints:
+    config: ModelConfig
+    mesh: Mesh
+    dtype: str
+
+    def sft(self, settings: TrainSettings) -> Footprint:
+        return self._update(settings, sft_loss, ())
+
+    def grpo(self, settings: GrpoSettings) -> Footprint:
+        values: tuple[str, ...] = ("advantage", "sampled")
+        values += ("reference",) * bool(settings.kl_weight) + ("old",) * (
+            settings.updates_per_rollout > 1
+        )
+        update = self._update(settings, GrpoLoss(settings.clip, settings.kl_weight), values)
+        return update._replace(resident=update.resident | self._reference(settings))
+
+    def decode(self, sizes: EngineSettings, grpo: GrpoSettings | None) -> Footprint:
+        """A GRPO rollout beside the training state or, without GRPO, the model alone."""
+        config = self.config if grpo else self.config.with_lora(None)
+        in_place = decodes_in_place(config, self.mesh)
+        mesh, weights = self._policy(config, in_place)
+        model = Decoder(config, weights, mesh, self.dtype)
+        cache = engine_programs.cache_layout(config, mesh, self.dtype, sizes.pages, sizes.page_size)
+        replicas, width = mesh.shape["data"], sizes.table_width(config.context_length)
+        slots, chunks = jax.tree.map(
+            lambda rows: _shape(rows.shape, rows.dtype, mesh, "B"),
+            (
+                empty_slots(replicas * sizes.slots, width),
+                empty_chunks(replicas * sizes.prefill_rows, sizes.page_size, width),
+            ),
+        )
+        programs = {
+            "decode": _lower(
+                mesh, engine_programs.decode, model, cache, slots, config.vocab_size, (0,)
+            ),
+            "prefill": _lower(mesh, engine_programs.prefill, model, cache, chunks),
+        }
+        resident = self._state() | self._reference(grpo) if grpo else {}
+        resident |= {"rollout_copy": 0 if in_place else _bytes(weights), "cache": _bytes(cache)}
+        return Footprint(resident, programs)
+
+    def replicas(self) -> int:
+        """How many engine replicas the whole job has."""
+        mesh, _ = self._policy(self.config, decodes_in_place(self.config, self.mesh))
+        return self.mesh.size // mesh.shape["tensor"]
+
+    def copy(self) -> Any:
+        """The lowered program that feeds the engines."""
+        weights = replace(self, mesh=automatic(self.mesh))._weights()
+        return copy_program(self.config, tuple(sorted(weights)), self.mesh, self.dtype).lower(
+            weights
+        )
+
+    def _update(self, settings: TrainSettings, loss: Any, values: tuple[str, ...]) -> Footprint:
+        mesh, trainable = self.mesh, self._trainable()
+        frozen = {name: array for name, array in self._weights().items() if name not in trainable}
+        shape = (settings.rows_per_device * mesh.size // mesh.shape["tensor"], settings.row_length)
+        batch = MicroBatch(
+            Forest(*[_shape(shape, "int32", mesh, "BT")] * len(Forest._fields)),
+            dict.fromkeys(values, _shape(shape, "float32", mesh, "BT")),
+        )
+        real = Programs(self.config, mesh, self.dtype, loss, self.config.vocab_size, settings.remat)
+        adam = jax.eval_shape(start_adam, trainable)._replace(mu=trainable, nu=trainable)
+        programs = {
+            "gradient": _lower(
+                mesh, Programs.accumulate, real, trainable, frozen, trainable, batch, 1.0
+            ),
+            "update": _lower(mesh, apply_gradient, trainable, adam, trainable, AdamW(*[0.5] * 5)),
+        }
+        return Footprint(self._state() | {"accumulator": _bytes(trainable)}, programs)
+
+    def _weights(self) -> Shapes:
+        return {
+            name: spec.abstract(self.mesh, "float32" if self._trains(name) else self.dtype)
+            for name, spec in weight_specs(self.config).items()
+        }
+
+    def _trains(self, name: str) -> bool:
+        return self.config.lora is None or is_adapter(name)
+
+    def _trainable(self) -> Shapes:
+        return {name: array for name, array in self._weights().items() if self._trains(name)}
+
+    def _state(self) -> dict[str, int]:
+        return {"weights": _bytes(self._weights()), "optimiser": 2 * _bytes(self._trainable())}
+
+    def _reference(self, settings: GrpoSettings) -> dict[str, int]:
+        size = _bytes(self._trainable()) * np.dtype(self.dtype).itemsize // 4
+        return {"reference": size if settings.kl_weight else 0}
+
+    def _policy(self, config: ModelConfig, in_place: bool) -> tuple[Mesh, Shapes]:
+        """The first host's engine mesh and weights."""
+        devices = self.mesh.devices
+        host = devices.ravel()[: devices_per_host(list(devices.flat))]
+        if in_place:
+            mesh = self.mesh.update(devices=host.reshape(-1, *devices.shape[1:]))
+            return mesh, replace(self, mesh=mesh)._weights()
+        mesh = decoding_mesh(config, list(host))
+        return mesh, {
+            part: _shape(
+                spec.shape[is_stacked(name) :],
+                self.dtype,
+                mesh,
+                spec.dimensions[is_stacked(name) :],
+            )
+            for name, spec in weight_specs(config).items()
+            for part in layer_names(name, config)
+        }
+
+
+def scratch_bytes(lowered: Any) -> int:
+    """Temporaries and code. The compiler refuses what cannot fit, and says what it would need."""
+    try:
+        memory = lowered.compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        needed = re.search(r"program\s+([\d.]+)([BKMGT])", str(error))
+        if "RESOURCE_EXHAUSTED" not in str(error) or not needed:
+            raise
+        return math.ceil(float(needed[1]) * _UNITS[needed[2]])
+    return memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+
+
+def _lower(mesh: Mesh, program: Any, *arguments: Any) -> Callable[[], Any]:
+    return partial(_lower_now, mesh, program, arguments)
+
+
+def _lower_now(mesh: Mesh, program: Any, arguments: tuple[Any, ...]) -> Any:
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return program.lower(*arguments)
+
+
+def _shape(shape: tuple[int, ...], dtype: Any, mesh: Mesh, dimensions: str) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, dimensions))
+
+
+def _bytes(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)

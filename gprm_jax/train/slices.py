@@ -1,0 +1,67 @@
+"""TPU slices by name, as devices to compile for without having them."""
+
+import os
+import re
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.experimental import topologies
+
+from gprm_jax.errors import InputError
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
+
+# For each generation: its topologies by number of chips, and what its names count for each chip.
+_GENERATIONS = {"v4": (_CUBIC, 2), "v5e": (_FLAT, 1), "v5p": (_CUBIC, 2), "v6e": (_FLAT, 1)}
+
+
+class Slice(NamedTuple):
+    generation: str
+    chips: int
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        match = re.fullmatch(r"(v4|v5e|v5p|v6e)-(\d+)", name.replace("v5litepod", "v5e"))
+        if not match:
+            raise InputError(
+                f"Unknown slice {name}. Name a v4, v5e, v5p or v6e one, such as v6e-8."
+            )
+        sizes = {each.name: each for each in cls(match[1], 0).larger()}
+        if match[0] not in sizes:
+            raise InputError(f"Unknown slice {name}. The sizes are: {', '.join(sizes)}.")
+        return sizes[match[0]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation}-{self.chips * _GENERATIONS[self.generation][1]}"
+
+    def larger(self) -> list[Self]:
+        sizes = _GENERATIONS[self.generation][0]
+        return [self._replace(chips=chips) for chips in sizes if chips > self.chips]
+
+    def devices(self) -> list[Any]:
+        """Needs `compile_only()` first."""
+        shapes = _GENERATIONS[self.generation][0]
+        options: dict[str, Any] = {}
+        if shapes is _CUBIC:
+            options["chip_config_name"] = "megacore"  # a chip's two cores as one device
+        elif self.chips <= 8:  # these slices are one host
+            options["chips_per_host_bounds"] = (*map(int, shapes[self.chips].split("x")), 1)
+        topology = f"{self.generation}:{shapes[self.chips]}"
+        try:
+            return list(topologies.get_topology_desc(topology, "tpu", **options).devices)
+        except RuntimeError as error:
+            raise InputError(
+                f"The TPU compiler could not be started ({str(error).splitlines()[0]}). It comes "
+                "with the `tpu` extra, on Linux, and one process can use it at a time."
+            ) from None
+
+
+def compile_only() -> None:
+    """Keep this process off any real TPU, and libtpu from asking a cloud metadata server."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # it cannot reload these programs
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")  # required, and then unused
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
