@@ -1,0 +1,104 @@
+"""A stand-in for `gcloud compute tpus`, whose workers are local folders.
+
+It keeps its state in $FAKE_CLOUD. There, `faults.json` maps a command such as "tpu-vm describe"
+to what its next calls meet: null for nothing unusual, "error", a state to move to, or for ssh
+"one worker" (the other is unreachable) and "repeated" (as after a dropped connection).
+"""
+
+import json
+import os
+import signal
+import sys
+
+CLOUD = os.environ["FAKE_CLOUD"]
+CREATE = {"accelerator-type", "spot", "labels"}
+FLAGS = {
+    "tpu-vm create": CREATE | {"version"},
+    "tpu-vm describe": {"format"},
+    "tpu-vm delete": set(),
+    "tpu-vm ssh": {"worker", "command", "ssh-flag"},
+    "tpu-vm scp": {"worker", "scp-flag"},
+    "queued-resources create": CREATE | {"runtime-version", "node-id"},
+    "queued-resources describe": {"format"},
+    "queued-resources delete": {"force"},
+}
+
+
+def load(name):
+    with open(f"{CLOUD}/{name}.json") as file:
+        return json.load(file)
+
+
+def save(name, value):
+    with open(f"{CLOUD}/{name}.json", "w") as file:
+        json.dump(value, file)
+
+
+def spawn(home, *command):
+    # Importing subprocess would take longer than most calls do.
+    os.chdir(home)
+    environment = {"HOME": home, "PATH": os.environ["PATH"], "FAKE_CLOUD": CLOUD}
+    signals = [signal.SIGPIPE]  # Python ignores it
+    return os.posix_spawnp(command[0], command, environment, setsigdef=signals)
+
+
+def wait(processes):
+    return max([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in processes])
+
+
+def ssh(homes, command):
+    return wait([spawn(home, "sh", "-c", command) for home in homes])
+
+
+def main(arguments):
+    with open(f"{CLOUD}/calls.jsonl", "a") as file:
+        print(json.dumps(arguments), file=file)
+    compute, tpus, group, verb, *names = [word for word in arguments if not word.startswith("--")]
+    flags = dict(word[2:].partition("=")[::2] for word in arguments if word.startswith("--"))
+    command = f"{group} {verb}"
+    assert (compute, tpus) == ("compute", "tpus")
+    assert {"zone"} <= set(flags) <= FLAGS[command] | {"zone", "project", "quiet"}, flags
+
+    faults, states = load("faults"), load("states")
+    fault = faults[command].pop(0) if faults.get(command) else None
+    save("faults", faults)
+    if fault == "error":
+        return "ERROR: (gcloud) UNAVAILABLE: The service is currently unavailable."
+    if fault and fault.isupper():
+        states[group] = fault
+        save("states", states)
+
+    homes = [f"{CLOUD}/workers/{worker}" for worker in range(2)]
+    if verb == "create":
+        if group in states:
+            return "ERROR: (gcloud) ALREADY_EXISTS"
+        for home in homes:
+            os.makedirs(home)
+        save("states", {group: "ACTIVE", "tpu-vm": "READY"})
+    elif group not in states:
+        return f"ERROR: (gcloud) NOT_FOUND: Resource '{names[-1]}' was not found"
+    elif verb == "describe":
+        assert flags["format"] == ("value(state)" if group == "tpu-vm" else "value(state.state)")
+        print("Updates are available for some components.", file=sys.stderr)
+        print(states[group])
+    elif verb == "delete":
+        if "queued-resources" in states and "force" not in flags:
+            return "ERROR: (gcloud) FAILED_PRECONDITION"
+        wait([spawn(CLOUD, "rm", "-rf", "workers")])
+        save("states", {})
+    elif verb == "scp":
+        assert flags["worker"] == "all"
+        target = names[-1].partition(":")[2]
+        return wait([spawn(home, "cp", *names[:-1], target) for home in homes])
+    elif fault == "one worker":
+        return ssh(homes[:1], flags["command"]) or 255
+    else:
+        if flags["worker"] != "all":
+            homes = [homes[int(flags["worker"])]]
+        if fault == "repeated":
+            ssh(homes, flags["command"])
+        return ssh(homes, flags["command"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,174 @@
+# shellcheck shell=bash disable=SC2034  # the scripts that source this file read its variables
+# Written for bash 3.2, where `set -u` refuses to expand an empty array.
+set -euo pipefail
+
+here=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)
+remote_dir=.gprm-tpu  # in each worker's home
+name='' zone='' project='' dry_run=''
+type='' runtime='' spot='' queued='' poll=60 patience=60 create_flags=()
+archive='' worker=all lines=50 no_follow='' retries=20 delete='' job=()
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+fail() { say "$*"; exit 1; }
+bad_usage() { say "$* See --help."; exit 2; }
+
+# A script's help is the comment at its top.
+show_help() {
+  sed -n '1d; /^#/!q; s/^# \{0,1\}//p' "$0"
+  echo "  --project ID        by default, gcloud's own"
+  echo "  --dry-run           print the commands and run none"
+}
+
+# Prints its arguments as shell words. `printf %q` differs between versions of bash.
+quote() {
+  local word gap='' mark="'" escaped="'\"'\"'"
+  for word in "$@"; do
+    case $word in
+      '' | *[!A-Za-z0-9_./:=,@+-]*) word=$mark${word//$mark/$escaped}$mark ;;
+    esac
+    printf '%s%s' "$gap" "$word"
+    gap=' '
+  done
+}
+
+# expect LABEL VALUE PATTERN WHAT
+expect() { [[ $2 =~ ^($3)$ ]] || bad_usage "$1 must be $4, not $(quote "$2")."; }
+
+# parse "THE SCRIPT'S OWN OPTIONS" "$@". Each option sets the variable of its name.
+parse() {
+  local known=" --zone --project --dry-run $1 " option value variable
+  shift
+  while [ $# -gt 0 ]; do
+    option=${1%%=*}
+    case $1 in
+      -h | --help) show_help; exit 0 ;;
+      -*) [[ $known == *" $option "* && $option != *' '* ]] || bad_usage "Unknown option $option." ;;
+      *) [ -z "$name" ] || bad_usage "Unexpected argument $(quote "$1")."; name=$1; shift; continue ;;
+    esac
+    case $option in
+      --) shift; job=("$@"); break ;;
+      --dry-run | --spot | --queued | --no-follow | --delete)
+        [ "$1" = "$option" ] || bad_usage "$option takes no value."
+        value=1 ;;
+      "$1")
+        [[ $# -gt 1 && $2 != --* ]] || bad_usage "$option needs a value: $option=VALUE."
+        shift
+        value=$1 ;;
+      *) value=${1#*=} ;;
+    esac
+    shift
+    variable=${option#--}
+    if [ "$option" = --create-flag ]; then
+      create_flags+=("$value")
+    else
+      printf -v "${variable//-/_}" %s "$value"
+    fi
+  done
+  [ -n "$name" ] || bad_usage "Give the slice's name."
+  [ -n "$zone" ] || bad_usage "Give --zone."
+  expect "The name" "$name" '[a-z]([a-z0-9-]*[a-z0-9])?' "lower-case letters, digits and hyphens"
+  expect --poll "$poll" '[0-9]+(\.[0-9]+)?' "a number of seconds"
+  expect --worker "$worker" 'all|[0-9]+' "all or a worker's number"
+  for variable in lines retries patience; do
+    expect "--$variable" "${!variable}" '[0-9]{1,9}' "a whole number"
+  done
+  place=("--zone=$zone" ${project:+"--project=$project"})
+  slice=("$name" "${place[@]}" ${dry_run:+--dry-run})  # to pass on to another script
+  [[ $known != *" --type "* ]] || choose_runtime
+  [[ $known != *" -- "* ]] || check_job
+  [ -n "$dry_run" ] || command -v gcloud >/dev/null || fail "gcloud is not on PATH."
+}
+
+choose_runtime() {
+  [ -n "$type" ] || bad_usage "Give --type, such as v6e-8."
+  case $type in
+    v4-*) : "${runtime:=tpu-ubuntu2204-base}" ;;
+    v5litepod-*) : "${runtime:=v2-alpha-tpuv5-lite}" ;;
+    v5p-*) : "${runtime:=v2-alpha-tpuv5}" ;;
+    v6e-*) : "${runtime:=v2-alpha-tpuv6e}" ;;
+  esac
+  [ -n "$runtime" ] || bad_usage "Give --runtime, or a --type of v4-N, v5litepod-N, v5p-N or v6e-N."
+}
+
+check_job() {
+  local word previous='' out=''
+  case ${job[0]:-} in
+    run | sft | grpo) ;;
+    *) bad_usage "End with: -- run|sft|grpo RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN." ;;
+  esac
+  [[ ${job[1]:--} != -* ]] || bad_usage "Give a recipe after ${job[0]}."
+  for word in "${job[@]}"; do
+    [ "$previous" != --out ] || out=$word
+    case $word in
+      --out=*) out=${word#*=} ;;
+      --dry-run) bad_usage "Put --dry-run before the --." ;;
+    esac
+    previous=$word
+  done
+  [[ $out == gs://?* ]] || bad_usage "Give --out gs://BUCKET/RUN: a slice's disks go with it."
+  job_key=$(quote "${job[@]}" | cksum | cut -d ' ' -f 1)
+}
+
+# A dry run prints to descriptor 3, so that commands whose output is captured still show.
+exec 3>&1
+run() {
+  if [ -n "$dry_run" ]; then { quote "$@"; echo; } >&3; else "$@" 3>&-; fi
+}
+
+tpus() { run gcloud compute tpus "$@" "${place[@]}" --quiet </dev/null; }
+
+# Without keep-alives, ssh can wait for ever on a preempted host.
+keep_alive=-oServerAliveInterval=30
+remote() { tpus tpu-vm ssh "$name" "--worker=$worker" "--ssh-flag=$keep_alive" "--command=$1"; }
+on_workers() { remote "$(quote bash "$remote_dir/worker.sh" "$@")"; }
+
+# state_of GROUP FIELD. GONE only when the API says so; any other error is UNREACHABLE.
+state_of() {
+  local answer
+  if answer=$(tpus "$1" describe "$name" "--format=value($2)" 2>&1); then
+    grep -x '[A-Z_]\{1,\}' <<<"$answer" || echo UNREACHABLE
+  elif [[ $answer == *NOT_FOUND* ]]; then
+    echo GONE
+  else
+    say "$answer"
+    echo UNREACHABLE
+  fi
+}
+
+slice_state() {
+  local state=ACTIVE
+  [ -z "$queued" ] || state=$(state_of queued-resources state.state)
+  if [ "$state" = ACTIVE ]; then state_of tpu-vm state; else echo "$state"; fi
+}
+
+# Prints "HOST JOB_KEY STATE" for each worker, and fails unless all of them answer.
+worker_states() {
+  local script=$remote_dir/worker.sh answer
+  answer=$(remote "if [ -f $script ]; then bash $script status; \
+else echo gprm-status \$(hostname) - idle; fi" 2>&1) || { say "$answer"; return 1; }
+  [ -n "$dry_run" ] || grep -o 'gprm-status .*' <<<"$answer" | cut -d ' ' -f 2- | sort
+}
+
+# Sets $scratch to a private folder that lasts as long as the script.
+make_scratch() {
+  scratch=/tmp/gprm-tpu.XXXXXX
+  [ -z "$dry_run" ] || return 0
+  scratch=$(mktemp -d "${TMPDIR:-/tmp}/gprm-tpu.XXXXXX")
+  trap 'rm -rf "$scratch"' EXIT
+}
+
+# pack FILE: the checkout's tracked and unignored files.
+pack() {
+  local file
+  [ -z "$dry_run" ] || { say "Would pack the checkout into $1."; return; }
+  git -C "$here" rev-parse 2>/dev/null || bad_usage "$here is not in a git checkout."
+  git -C "$here/.." ls-files -z --cached --others --exclude-standard |
+    while IFS= read -r -d '' file; do
+      # git also lists deleted files, and nested repositories as folders.
+      if [ -f "$here/../$file" ] || [ -L "$here/../$file" ]; then printf './%s\0' "$file"; fi
+    done | COPYFILE_DISABLE=1 tar -czf - -C "$here/.." --null -T - >"$1"
+}
+
+cost_warning() {
+  say "$name costs money until it is deleted: $(quote "$here/delete.sh" "$name" "${place[@]}")"
+}

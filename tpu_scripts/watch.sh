@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# See a job through: create, set up and launch, and do so again after each preemption.
+# Without --delete the slice costs money after the job ends, until you delete it.
+# Exit status: 0 done, 1 failed or gave up, 2 bad usage or input.
+#
+# Usage: watch.sh NAME --zone ZONE --type TYPE [OPTION ...] -- JOB
+#   JOB                 as for launch.sh: run RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN
+#   --type, --runtime, --spot, --queued, --create-flag    as for create.sh
+#   --delete            delete the slice when the job is done or has failed for good
+#   --retries N         attempts after the first, in all (20)
+#   --poll SECONDS      between looks (60)
+#   --patience N        unclear looks in a row to put up with (60)
+
+# shellcheck source-path=SCRIPTDIR source=common.sh
+. "$(dirname -- "$0")/common.sh"
+parse "--type --runtime --spot --queued --create-flag --delete --retries --poll --patience --" "$@"
+
+creation=("--type=$type" "--runtime=$runtime" "--poll=$poll" "--patience=$patience"
+  ${spot:+--spot} ${queued:+--queued})
+for flag in ${create_flags[@]+"${create_flags[@]}"}; do creation+=("--create-flag=$flag"); done
+
+step() { "$BASH" "$here/$1.sh" "${slice[@]}" "${@:2}"; }
+recreate() { step delete && step create "${creation[@]}"; }
+start() { step setup "--archive=$scratch/source.tar.gz" && step launch -- "${job[@]}"; }
+
+# finish STATUS MESSAGE
+finish() {
+  # The logs go with the slice.
+  [[ $1 = 0 || $(slice_state) != READY ]] || step logs --no-follow || true
+  say "$2"
+  [ -n "$delete" ] || exit "$1"
+  step delete || exit 1
+  trap 'rm -rf "$scratch"' EXIT
+  exit "$1"
+}
+
+count_attempt() {
+  [ "$attempts" -le "$retries" ] || finish 1 "Gave up after $attempts attempts."
+  attempts=$((attempts + 1)) unclear=0 ours=''
+  say "Attempt $attempts."
+}
+
+# One word for the job on all workers.
+job_state() {
+  local states
+  states=$(worker_states) || { echo UNREACHABLE; return; }
+  any() { grep -qE " ($1)\$" <<<"$states"; }
+  all() { ! grep -qvE " ($1)\$" <<<"$states"; }
+  if all "$job_key running"; then echo running
+  elif any "$job_key running"; then echo partly-running
+  elif any running; then echo busy
+  elif any installing; then echo installing
+  elif [ -z "$ours" ] || ! any "$job_key .*"; then echo idle  # an earlier job's result is not ours
+  elif all exit-0; then echo finished
+  elif any exit-2; then echo refused
+  elif any exit-1 && ! any idle; then echo failed  # a host that never started fails the others
+  else echo interrupted
+  fi
+}
+
+# Packed once, so that later edits to the checkout do not change a job half-way.
+make_scratch
+pack "$scratch/source.tar.gz"
+if [ -n "$dry_run" ]; then
+  slice_state >/dev/null
+  recreate
+  start
+  worker_states
+  [ -z "$delete" ] || step delete
+  exit 0
+fi
+
+trap 'rm -rf "$scratch"; cost_warning' EXIT
+trap 'exit 130' INT
+trap 'exit 143' TERM
+attempts=0 unclear=0 ours='' previous=''
+while :; do
+  state=$(slice_state)
+  [ "$state" != READY ] || state=$(job_state)
+  [ "$state" = "$previous" ] || say "$(date '+%F %T') $name: $state"
+  case $state in
+    GONE | PREEMPTED | TERMINATED | SUSPENDED | FAILED)
+      count_attempt
+      if recreate && start; then ours=1; fi ;;
+    idle | interrupted)
+      count_attempt
+      if start; then ours=1; fi ;;
+    running) ours=1 unclear=0 ;;
+    ACCEPTED | WAITING_FOR_RESOURCES) unclear=0 ;;
+    busy) fail "Another job is running on $name." ;;
+    finished) finish 0 "The job is done." ;;
+    refused) finish 2 "gprm refused its arguments or input." ;;
+    # Believed at the second look: a preemption can break the job before the API reports it.
+    failed) [ "$previous" != failed ] || finish 1 "The job failed." ;;
+    *)
+      [ "$state" != partly-running ] || ours=1
+      unclear=$((unclear + 1))
+      # Nothing is deleted, since the job may be well.
+      [ "$unclear" -le "$patience" ] || fail "Gave up watching: $name is still $state." ;;
+  esac
+  previous=$state
+  sleep "$poll"
+done
