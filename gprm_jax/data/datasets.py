@@ -9,7 +9,15 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from gprm_jax.judge.trace import Trace
-from gprm_jax.storage.files import Path, publishing, read_versioned, write_versioned
+from gprm_jax.storage.files import (
+    Path,
+    copy_folder,
+    is_remote,
+    publishing,
+    read_versioned,
+    scratch_folder,
+    write_versioned,
+)
 
 MARKER = "gprm_data.json"
 
@@ -64,7 +72,8 @@ class Dataset(Sequence[Record]):
         self.fingerprint: str = marker["fingerprint"]
         self._length: int = marker["records"]
         if self._length:
-            self._source = tfds.builder_from_directory(folder).as_data_source("train")
+            local = _local_copy(folder, self.fingerprint) if is_remote(folder) else folder
+            self._source = tfds.builder_from_directory(local).as_data_source("train")
 
     def __len__(self) -> int:
         return self._length
@@ -78,6 +87,14 @@ class Dataset(Sequence[Record]):
         if isinstance(place, range):
             return [self[each] for each in place]
         return _from_row(self._source[place])
+
+
+def _local_copy(folder: Path, fingerprint: str) -> Path:
+    """Fetched once in a process. Read in place, every record would cost a request."""
+    local = Path(scratch_folder()) / f"dataset-{fingerprint}"
+    if not (local / MARKER).exists():
+        copy_folder(folder, local, last=MARKER)
+    return local
 
 
 def _info(folder: Path) -> Any:

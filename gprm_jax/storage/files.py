@@ -2,8 +2,10 @@
 
 import atexit
 import hashlib
+import importlib.util
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -12,6 +14,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 
+import fsspec.config
 from etils import epath
 
 from gprm_jax.errors import InputError
@@ -21,6 +24,13 @@ PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 
+# A cached listing hides what TensorStore and other hosts have written since.
+fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+# One client everywhere: epath would take TensorFlow's where that is installed.
+os.environ.setdefault("EPATH_USE_TF", "false")
+# The plain JSON API. Buckets with a hierarchical namespace need gcsfs's gRPC features instead.
+os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+
 
 def is_remote(path: PathLike) -> bool:
     return os.fspath(path).startswith("gs://")
@@ -28,7 +38,28 @@ def is_remote(path: PathLike) -> bool:
 
 def as_path(path: PathLike) -> Path:
     """A gs:// or absolute local path; Orbax takes no relative ones."""
-    return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    name = os.fspath(path)
+    if not is_remote(name):
+        if re.match(r"\w+://", name):
+            raise InputError(f"{name} cannot be used: only local and gs:// paths are supported.")
+        return Path(os.path.abspath(os.path.expanduser(name)))
+    # gcsfs reads these as patterns and versions, also when it deletes.
+    if not re.fullmatch(r"gs://\w[^*?\[\]#]*", name):
+        raise InputError(f"{name} must look like gs://bucket/path, without any of * ? [ ] #.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise InputError(f"{name} needs the gcs extra: pip install 'gprm-jax[gcs]'.")
+    return Path(name)
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, by name. A missing one is empty, since a bucket cannot tell the two."""
+    try:
+        found = sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+    if is_remote(folder):  # a folder made in the Cloud console is listed inside itself
+        return [entry for entry in found if entry.name != folder.name or entry.exists()]
+    return found
 
 
 @cache
@@ -67,7 +98,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_remote(path):
-        path.write_text(text)  # an object appears whole or not at all
+        path.write_bytes(text.encode())  # an object appears whole or not at all
         return
     draft = path.parent / f".{path.name}.partial"
     with open(draft, "w", encoding="utf-8") as file:
@@ -130,7 +161,7 @@ def remove(path: Path) -> None:
 
 def copy_folder(source: Path, target: Path, last: str | None = None) -> None:
     target.mkdir(parents=True, exist_ok=True)
-    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
+    for entry in sorted(entries(source), key=lambda entry: entry.name == last):
         if entry.is_dir():
             copy_folder(entry, target / entry.name)
         else:
@@ -139,7 +170,7 @@ def copy_folder(source: Path, target: Path, last: str | None = None) -> None:
 
 def check_replaceable(target: Path, marker: str, overwrite: bool) -> None:
     """Refuse to replace anything unasked, and even when asked anything but a model folder."""
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    if not target.exists() or (target.is_dir() and not entries(target)):
         return
     if not overwrite:
         raise InputError(f"{target} already exists. Choose another path, or pass --overwrite.")
@@ -162,7 +193,8 @@ def publishing(target: Path, marker: str) -> Iterator[Path]:
         yield draft
         if is_remote(target):
             remove(target / marker)
-            remove(target)
+            for entry in entries(target):  # not `target` itself, which may be a whole bucket
+                remove(entry)
             copy_folder(draft, target, last=marker)
         else:
             replaced = target.parent / f"{name}.replaced"

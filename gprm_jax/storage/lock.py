@@ -51,7 +51,16 @@ def _file_lock(folder: Path) -> Iterator[None]:
 @contextmanager
 def _lease(folder: Path) -> Iterator[None]:
     lease = _Lease(folder)
-    lease.take()
+    try:
+        lease.take()
+    except GprmError:
+        raise
+    except Exception as error:  # gcsfs passes on the errors of its HTTP and auth libraries
+        reason = "no such bucket" if isinstance(error, FileNotFoundError) else str(error)
+        raise InputError(
+            f"{folder} cannot be written to ({' '.join(reason.split())}). "
+            "Check the bucket's name and this machine's credentials."
+        ) from None
     done = threading.Event()
     renewer = threading.Thread(target=lease.renew_until, args=(done,), daemon=True)
     renewer.start()
@@ -68,7 +77,7 @@ class _Lease:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._bucket = fsspec.filesystem("gcs", use_listings_cache=False)
+        self._bucket = fsspec.filesystem("gcs")
         self._number = 0
         self._expiry = 0.0
 
@@ -117,11 +126,7 @@ class _Lease:
                 raise _in_use(self._folder)
 
     def _superseded(self) -> bool:
-        try:  # `exists` would answer False to any error
-            self._bucket.cat_file(self._path(self._number + 1), timeout=self._patience())
-        except FileNotFoundError:
-            return False
-        return True
+        return self._bucket.exists(self._path(self._number + 1), timeout=self._patience())
 
     def _patience(self) -> float:
         """For one request. A process that was paused past its expiry still gets one try."""

@@ -27,6 +27,7 @@ class MetricsLog(ExitStack):
         super().__init__()
         self._folder = folder
         self.rows = [row for row in read_metrics(folder) if row["step"] <= resumed_step]
+        hosts.gather(None)  # all have read the file before the leader replaces it
 
     def __enter__(self) -> Self:
         if not hosts.is_leader():
@@ -36,9 +37,9 @@ class MetricsLog(ExitStack):
             self._local = Path(self.enter_context(tempfile.TemporaryDirectory()))
         write_text(self._local / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in self.rows))
         remove(self._folder / _BOARD)
+        self.callback(self._upload)  # after the board has closed, which writes its queued events
         self._board = self.enter_context(SummaryWriter(str(self._local / _BOARD)))
         self._file = self.enter_context(open(self._local / METRICS_FILE, "a", buffering=1))
-        self.callback(self.flush)
         for row in self.rows:
             self._plot(row)
         return self
@@ -52,8 +53,11 @@ class MetricsLog(ExitStack):
     def flush(self) -> None:
         if hosts.is_leader():
             self._board.flush()
-            if self._local != self._folder:
-                copy_folder(self._local, self._folder)
+            self._upload()
+
+    def _upload(self) -> None:
+        if self._local != self._folder:
+            copy_folder(self._local, self._folder)
 
     def _plot(self, row: dict[str, Any]) -> None:
         for name, value in row.items():

@@ -1,0 +1,172 @@
+"""Files, datasets, models and whole runs on gs://, against a stand-in."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from fake_gcs import ROOT, isolated
+from support import COMMAND, environment
+
+from gprm_jax.errors import InputError
+from gprm_jax.storage import files
+from gprm_jax.storage.files import as_path
+
+RECIPE = """
+extends: smoke
+from_scratch: {num_hidden_layers: 1}
+sft: {steps: 60, checkpoint_every: 20, keep_checkpoints: 2, validate_every: 60, remat: false}
+mining: {candidates: 8, chunk_size: 4}
+grpo: {steps: 1, kl_weight: 0, remat: false}
+evaluation: {limit: 2, untrained: false}
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("gs://", "must look like"),
+        ("gs://bucket/run[1]", "must look like"),
+        ("s3://bucket/run", "only local and gs://"),
+        ("gs://bucket/run", r"gprm-jax\[gcs\]"),
+    ],
+)
+def test_unusable_paths_are_refused(path, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(InputError, match=message):
+        as_path(path)
+
+
+@isolated
+def test_files_in_a_bucket(gcs, tmp_path):
+    folder = as_path(f"{ROOT}/folder")
+    assert files.entries(folder) == []
+    gcs.put("folder/", b"")  # as the Cloud console makes a folder
+    assert files.entries(folder) == []
+    files.check_replaceable(folder, "marker", overwrite=False)
+
+    files.write_text(folder / "first", "é")
+    assert files.entries(folder) == [folder / "first"]
+    gcs.put("folder/second", "ü".encode())  # as another host does, after the listing
+    assert [files.read_text(file) for file in files.entries(folder)] == ["é", "ü"]
+    with pytest.raises(InputError, match="already exists"):
+        files.check_replaceable(folder, "marker", overwrite=False)
+
+    gcs.put("folder-2/file", b"")
+    large = os.urandom(11 * 2**20)  # several upload chunks
+    with files.publishing(folder, "marker") as draft:
+        files.write_text(draft / "marker", "")
+        files.write_text(draft / "sub" / "file", "")
+        (draft / "weights").write_bytes(large)
+    assert gcs.written[-1] == "folder/marker"
+    stored = [name for name in gcs.names("folder/") if name != "folder/"]
+    assert stored == ["folder/marker", "folder/sub/file", "folder/weights"]
+    assert gcs.read("folder/weights") == large
+    files.copy_folder(folder, as_path(tmp_path / "copy"))
+    for summary in (files.file_digest, files.sampled_bytes):
+        assert summary(folder / "weights") == summary(as_path(tmp_path / "copy" / "weights"))
+    files.remove(folder)
+    assert gcs.names() == ["folder-2/file"]
+
+
+@isolated
+def test_a_run_in_a_bucket_is_interrupted_resumed_and_loaded(gcs, tmp_path):
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of the work
+    gcs.put("inputs/recipe.yaml", RECIPE.encode())
+    gcs.put("inputs/train.jsonl", _traces(range(4, 200)))
+    gcs.put("inputs/validation.jsonl", _traces(range(4)))
+    arguments = ["run", f"{ROOT}/inputs/recipe.yaml", "--out", f"{ROOT}/run"]
+    arguments += [f"data.{split}={ROOT}/inputs/{split}.jsonl" for split in ("train", "validation")]
+    # One passing failure for each of the two clients, gcsfs and TensorStore.
+    hiccups = {"run/run.json": 429, "manifest.ocdbt": 503}
+
+    def first_job_faults(method, name):
+        if method == "POST" and name == "run/sft/metrics.jsonl":
+            job.send_signal(signal.SIGTERM)
+        due = [ending for ending in hiccups if method == "POST" and name.endswith(ending)]
+        return hiccups.pop(due[0]) if due else None
+
+    gcs.fault = first_job_faults
+    job = _start(arguments, tmp_path / "first.log")
+    _finish(job, tmp_path / "first.log", status=143)
+    assert not hiccups
+    stopped = max(_committed(gcs, "sft"))
+    assert 20 <= stopped < 40
+
+    # What a kill leaves of a later save: everything but our marker.
+    saved = f"run/sft/checkpoints/{stopped}/"
+    for name in gcs.names(saved):
+        if not name.endswith("commit.json"):
+            gcs.put(name.replace(saved, "run/sft/checkpoints/40/"), gcs.read(name))
+
+    gcs.fault = lambda *_: None
+    logs = [tmp_path / f"host-{host}.log" for host in range(2)]
+    two_hosts = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:9024", "JAX_NUM_PROCESSES": "2"}
+    jobs = [
+        _start([*arguments, "--distributed"], log, JAX_PROCESS_ID=str(host), **two_hosts)
+        for host, log in enumerate(logs)
+    ]
+    output = [_finish(job, log) for job, log in zip(jobs, logs, strict=True)]
+    assert f"Resuming after step {stopped}." in output[0]
+    assert "Warning" not in output[0], output[0]
+    assert _committed(gcs, "sft") == [40, 60]
+    assert {name.split("/")[3] for name in gcs.names("run/sft/checkpoints/")} <= {"", "40", "60"}
+    rows = gcs.read("run/sft/metrics.jsonl").splitlines()
+    assert [json.loads(row)["step"] for row in rows] == list(range(1, 61))
+    (board,) = gcs.names("run/sft/tensorboard/")
+    assert gcs.read(board).count(b"grad_norm") == 60
+    report = json.loads(gcs.read("run/report.json"))
+    assert report["mining"]["kept"] and _committed(gcs, "grpo") == [1]
+    assert gcs.read("run/.lease/2") == b"released"
+    assert report["evaluated_on"] == "validation"
+    assert report["outputs"]["model"] == f"{ROOT}/run/hf"
+
+    # Imported late, so that the other tests' processes start quickly.
+    import numpy as np
+
+    from gprm_jax import load_model
+    from gprm_jax.data.datasets import Dataset
+
+    tokens = np.arange(12)[None]
+    exported, trained = (load_model(f"{ROOT}/{name}")(tokens) for name in ("run/hf", "run"))
+    np.testing.assert_array_equal(exported, trained)
+
+    requests = Counter()
+    steps = Dataset(as_path(f"{ROOT}/run/data/steps"))
+    gcs.fault = lambda method, name: requests.update([name])
+    assert list(Dataset(as_path(f"{ROOT}/run/data/steps"))) == list(steps)
+    assert set(requests) <= {"", "run/data/steps/gprm_data.json"}, "records are fetched once"
+
+
+def _traces(numbers):
+    """Labels that a tiny model cannot learn, so that mining finds verdicts that disagree."""
+    rows = (
+        {
+            "problem": f"What is {number} + 1?",
+            "steps": ["It is more."],
+            "labels": [number.bit_count() % 2 == 0],
+            "analyses": ["Checked."],
+        }
+        for number in numbers
+    )
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def _start(arguments, log, **variables):
+    with open(log, "w") as file:
+        env = environment(**variables)
+        return subprocess.Popen([*COMMAND, *arguments], stdout=file, stderr=file, env=env)
+
+
+def _finish(job, log, status=0):
+    assert job.wait() == status, log.read_text()
+    assert "Traceback" not in log.read_text(), log.read_text()
+    return log.read_text()
+
+
+def _committed(gcs, stage):
+    markers = [name for name in gcs.names(f"run/{stage}/") if name.endswith("/commit.json")]
+    return sorted(int(name.split("/")[-2]) for name in markers)
