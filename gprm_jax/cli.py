@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -18,6 +19,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+_LOST_HOST = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|Gloo|[Bb]arrier")
+_TRY_AGAIN = 75  # EX_TEMPFAIL
 
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in such as quickstart.")
@@ -183,12 +187,19 @@ def main() -> None:
         app(prog_name="gprm")
     except GprmError as error:
         _fail(str(error), error.exit_status)
-    except OSError as error:
-        _fail(str(error), 1)
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        _fail(f"The device ran out of memory. {str(error).splitlines()[0]}", 1)
+    except Exception as error:
+        library, first_line = type(error).__module__, str(error).partition("\n")[0]
+        if isinstance(error, OSError) or library.startswith(("gcsfs", "google.auth")):
+            _fail(f"A file could not be read or written: {error}", 1)
+        elif "RESOURCE_EXHAUSTED" in first_line:
+            _fail(f"The device ran out of memory. {first_line}", 1)
+        elif (
+            library.startswith("jax")
+            and "--distributed" in sys.argv
+            and _LOST_HOST.search(first_line)
+        ):
+            _fail(f"Another host was lost ({first_line}). The same command resumes.", _TRY_AGAIN)
+        raise
 
 
 def _finish(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:

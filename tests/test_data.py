@@ -13,6 +13,7 @@ from gprm_jax.data.mining import MiningSettings, mine
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.readers import BadRow, read_rows, read_traces
 from gprm_jax.data.rollouts import sample_groups
+from gprm_jax.data.steps import LabelledSteps, write_steps
 from gprm_jax.evaluate.first_error import Outcomes, is_scorable
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import StepJudgment
@@ -26,9 +27,10 @@ ROWS = [
 YES, NO = "[CORRECT]", "[INCORRECT]"
 
 
-def test_generated_labels_follow_from_the_text_alone():
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_generated_labels_follow_from_the_text_alone(split):
     kinds = Counter()
-    for trace in arithmetic.generate("train", 2000, 0, 0.8):
+    for trace in arithmetic.generate(split, 3000, 0):
         total, thing = re.search(r"has (\d+) (\w+)", trace.problem).groups()
         events = re.findall(r"day: (\w+) (\d+)", trace.problem)
         errors = []
@@ -43,14 +45,15 @@ def test_generated_labels_follow_from_the_text_alone():
             assert used == amount and label == (not any(found.values()))
             errors += [kind for kind in found if found[kind]]
             total = result
-        assert [f"arithmetic/{kind}" for kind in errors or ["correct"]] == [trace.source]
-        kinds[trace.source] += 1
+        assert f"arithmetic/{', '.join(errors) or 'correct'}" == trace.source
+        assert split == "train" or len(errors) <= 1
+        kinds.update(errors or ["none"])
     assert len(kinds) == 5 and min(kinds.values()) > 300
 
 
 def test_no_seed_trains_on_a_held_out_problem():
     def problems(split, seed):
-        return {trace.problem for trace in arithmetic.generate(split, 500, seed, 0.5)}
+        return {trace.problem for trace in arithmetic.generate(split, 500, seed)}
 
     assert len(problems("test", 0)) == 500
     assert not problems("test", 0) & (problems("train", 0) | problems("validation", 0))
@@ -92,10 +95,34 @@ def test_a_bad_row_names_its_line_and_spares_the_rest(tmp_path, line, named):
 
 def test_a_dataset_is_plain_tfds_and_keeps_order_and_content(tmp_path):
     odd = Trace("é\0", ["", "x\0"], id="i", labels=[None, False], analyses=["", None], source="s")
-    records = [Record(odd, 1), *map(Record, arithmetic.generate("train", 30, 0, 0.5))]
+    records = [Record(odd, 1), *map(Record, arithmetic.generate("train", 30, 0))]
     write_dataset(as_path(tmp_path / "d"), records)
     assert list(Dataset(as_path(tmp_path / "d"))) == records
     assert len(tfds.builder_from_directory(tmp_path / "d").as_data_source("train")) == 31
+
+
+def test_each_labelled_step_can_be_reached(tmp_path):
+    labels = [[None, True, False], [None] * 3, [False, None, None]]
+    traces = [Trace("p", ["x"] * 3, id=str(n), labels=each) for n, each in enumerate(labels)]
+    assert write_steps(as_path(tmp_path / "d"), traces) == 3
+    assert [record.name for record in LabelledSteps(as_path(tmp_path / "d"))] == [
+        "0#1",
+        "0#2",
+        "2#0",
+    ]
+
+
+def test_stages_take_their_own_files_less_the_held_out_problems(tmp_path):
+    def file(name, problems):
+        fields = {"steps": ["x", "y"], "labels": [True, False], "analyses": ["a", "b"]}
+        return str(write_lines(tmp_path / name, [{"problem": p, **fields} for p in problems]))
+
+    files = {"train": file("1", "abcd"), "grpo": file("2", "xyz"), "test": file("3", "bz")}
+    sizes = prepare(DataSettings(**files, validation_share=0, sft_samples=4), 0, as_path(tmp_path))
+    kept = [
+        "".join(r.trace.problem for r in Dataset(as_path(tmp_path / s))) for s in ("sft", "steps")
+    ]
+    assert (kept, sizes["problems_withheld"]) == (["ac", "xy"], 2)
 
 
 def test_each_epoch_is_a_fresh_permutation_that_depends_on_seed_and_step_alone():
@@ -112,10 +139,10 @@ def test_validation_is_split_by_problem(tmp_path):
     settings = DataSettings(train=str(write_lines(tmp_path / "f", rows)), validation_share=0.3)
     sizes = prepare(settings, 0, as_path(tmp_path))
     train, held_out = (
-        {r.trace.problem for r in Dataset(as_path(tmp_path / s))} for s in ("train", "validation")
+        {r.trace.problem for r in Dataset(as_path(tmp_path / s))} for s in ("steps", "validation")
     )
     assert train and held_out and not train & held_out
-    assert sizes["train"] + sizes["validation"] == 150
+    assert sizes["steps"] + sizes["validation"] == 150
 
 
 def test_only_a_written_right_verdict_is_rewarded(tiny):

@@ -14,7 +14,7 @@ from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import as_path
 
-TRACES = list(arithmetic.generate("test", 6, 0, 0.5))
+TRACES = list(arithmetic.generate("test", 6, 0))
 
 
 def sigmoid(x):

@@ -7,7 +7,7 @@ from gprm_jax.data import arithmetic
 
 ROWS = [
     {"id": trace.id, "problem": trace.problem, "steps": trace.steps}
-    for trace in arithmetic.generate("test", 4, 0, 0.5)
+    for trace in arithmetic.generate("test", 4, 0)
 ]
 
 

@@ -135,7 +135,9 @@ def test_updates_equal_pytorchs_clipped_adamw_and_keep_their_shardings(tiny, tin
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     for step, examples in [(1, EXAMPLES), (2, EXAMPLES[4:])]:
         forest, counts = learner.pack(examples, 0)
-        metrics, _ = learner.update(learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-3 * step / 2)
+        metrics, _ = learner.update(
+            learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-3 * step / 2
+        )
         optimiser.zero_grad()
         (-torch.cat([torch_logprobs(model, e)[0] for e in examples]).mean()).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05).item()

@@ -1,7 +1,7 @@
 """Generated word problems whose labels and analyses are exact by construction.
 
 Someone has a few things, and gains or loses some on each of two or three days. A solution has
-one step a day, and at most one step introduces an error; the later ones carry it forward.
+one step a day, and the steps after an error carry it forward.
 """
 
 import hashlib
@@ -36,20 +36,29 @@ def split_of(problem: str) -> str:
     return {0: "test", 1: "validation"}.get(bucket, "train")
 
 
-def generate(split: str, count: int, seed: int, error_share: float) -> Iterator[Trace]:
-    """`count` traces of distinct problems. The error kinds are equally likely."""
+def generate(split: str, count: int, seed: int) -> Iterator[Trace]:
+    """`count` traces of distinct problems."""
     rng = random.Random(f"{split} {seed}")
     seen: set[str] = set()
     while len(seen) < count:
         problem, truth = _problem(rng)
         if split_of(problem) != split or problem in seen:
             continue
-        kind = rng.choice(ERROR_KINDS) if rng.random() < error_share else None
-        # A few problems admit no such error within the number range; they are passed over.
-        attempts = (_solution(rng, truth, kind) for _ in range(10))
+        errors = _choose_errors(rng, split, len(truth))
+        # A few problems admit no such errors within the number range; they are passed over.
+        attempts = (_solution(rng, truth, errors) for _ in range(10))
         if steps := next(filter(None, attempts), None):
-            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, kind)
+            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, errors)
             seen.add(problem)
+
+
+def _choose_errors(rng: random.Random, split: str, steps: int) -> list[str | None]:
+    """Half of the held-out solutions have one error, of any kind. In training, half the steps do."""
+    if split == "train":
+        # Where calculation errors are rare, a model copies the claimed result and never computes.
+        return rng.choices([None, *ERROR_KINDS], weights=[6, 3, 1, 1, 1], k=steps)
+    wrong = rng.randrange(steps) if rng.random() < 0.5 else None
+    return [rng.choice(ERROR_KINDS) if step == wrong else None for step in range(steps)]
 
 
 def _apply(start: int, sign: str, amount: int) -> int:
@@ -67,12 +76,12 @@ def _problem(rng: random.Random) -> tuple[str, list[_Step]]:
     return " ".join([*sentences, f"How many {thing} now?"]), truth
 
 
-def _solution(rng: random.Random, truth: list[_Step], kind: str | None) -> list[_Step] | None:
-    wrong = rng.randrange(len(truth)) if kind else None
+def _solution(
+    rng: random.Random, truth: list[_Step], errors: list[str | None]
+) -> list[_Step] | None:
     steps, total = [], truth[0].start
-    for index, true in enumerate(truth):
+    for true, error in zip(truth, errors, strict=True):
         step, slip = replace(true, start=total), rng.choice((-3, -2, -1, 1, 2, 3))
-        error = kind if index == wrong else None
         if error == "inconsistency":
             step = replace(step, start=total + slip)
         elif error == "logic":
@@ -86,7 +95,7 @@ def _solution(rng: random.Random, truth: list[_Step], kind: str | None) -> list[
 
 
 def _trace(
-    name: str, problem: str, truth: list[_Step], steps: list[_Step], kind: str | None
+    name: str, problem: str, truth: list[_Step], steps: list[_Step], errors: list[str | None]
 ) -> Trace:
     analyses, labels = [], []
     for index, (true, step) in enumerate(zip(truth, steps, strict=True)):
@@ -113,5 +122,5 @@ def _trace(
         f"{day}: {s.start} {s.sign} {s.amount} = {s.result} {s.thing}"
         for day, s in zip(_DAYS, steps, strict=False)
     ]
-    source = f"arithmetic/{kind or 'correct'}"
+    source = f"arithmetic/{', '.join(filter(None, errors)) or 'correct'}"
     return Trace(problem, texts, id=name, labels=labels, analyses=analyses, source=source)

@@ -9,7 +9,7 @@ import grain
 from pydantic import Field, PositiveInt
 
 from gprm_jax import hosts
-from gprm_jax.data.datasets import Dataset, write_dataset
+from gprm_jax.data.datasets import Record, write_dataset
 from gprm_jax.data.rollouts import Group, sample_groups
 from gprm_jax.generate.engine import Engine
 from gprm_jax.generate.generator import derive_seed
@@ -31,7 +31,7 @@ class MiningSettings(Settings):
 def mine(
     engine: Engine,
     protocol: Protocol,
-    steps: Dataset,
+    steps: Sequence[Record],
     settings: MiningSettings,
     seed: int,
     out: Path,

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from pydantic import Field, PositiveInt
 
 from gprm_jax.data import arithmetic
-from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_dataset
+from gprm_jax.data.datasets import Dataset, Record, write_dataset
 from gprm_jax.data.readers import read_traces
+from gprm_jax.data.steps import write_steps
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.judge.trace import Trace
@@ -20,7 +21,6 @@ class ArithmeticSettings(Settings):
     train: int = Field(ge=1, le=1_000_000)
     validation: int = Field(ge=0, le=100_000)
     test: int = Field(ge=0, le=100_000)
-    error_share: float = Field(default=0.8, ge=0, le=1)  # in training; half of the others
 
 
 class DataSettings(Settings):
@@ -48,36 +48,28 @@ class DataSettings(Settings):
 def prepare(settings: DataSettings, seed: int, out: Path) -> dict[str, int]:
     """Write the datasets below `out` and return their sizes.
 
-    `sft` has the traces with an analysis, and `steps` one record for each labelled step.
+    `sft` has the training traces with an analysis, and `steps` those for mining and GRPO.
     """
-    sizes: dict[str, int] = {}
+    sizes = {
+        split: write_dataset(out / split, map(Record, _traces(settings, split, seed)))
+        for split in ("validation", "test")
+    }
+    held_out = {record.trace.problem for split in sizes for record in Dataset(out / split)}
+    withheld: set[str] = set()
 
-    def store(name: str, records: Iterable[Record]) -> Dataset:
-        sizes[name] = write_dataset(out / name, records)
-        return Dataset(out / name)
-
-    def not_held_out(traces: Iterable[Trace]) -> Iterator[Trace]:
-        for trace in traces:
+    def for_training(split: str) -> Iterator[Trace]:
+        for trace in _traces(settings, split, seed):
             if trace.problem in held_out:
-                sizes["held_out_of_training"] += 1
+                withheld.add(trace.problem)
             else:
                 yield trace
 
-    held_out = {
-        record.trace.problem
-        for split in ("validation", "test")
-        for record in store(split, map(Record, _traces(settings, split, seed)))
-    }
-    sizes["held_out_of_training"] = 0
-    train = store("train", map(Record, not_held_out(_traces(settings, "train", seed))))
-    store("sft", _up_to(settings.sft_samples, train))
-    for_grpo = (record.trace for record in train)
-    if settings.grpo:
-        for_grpo = (trace for trace in not_held_out(read_traces(as_path(settings.grpo))))
-    if not store("steps", labelled_steps(for_grpo)):
+    sizes["sft"] = write_dataset(out / "sft", _up_to(settings.sft_samples, for_training("train")))
+    sizes["steps"] = write_steps(out / "steps", for_training("grpo" if settings.grpo else "train"))
+    if not sizes["steps"]:
         source = settings.grpo or settings.train
         raise InputError(f"{source} has no labelled step outside the held-out problems.")
-    return sizes
+    return sizes | {"problems_withheld": len(withheld)}
 
 
 def steps_to_imitate(trace: Trace) -> list[int]:
@@ -85,14 +77,14 @@ def steps_to_imitate(trace: Trace) -> list[int]:
     return [step for step, pair in enumerate(known) if None not in pair]
 
 
-def _up_to(samples: int | None, records: Iterable[Record]) -> Iterator[Record]:
+def _up_to(samples: int | None, traces: Iterable[Trace]) -> Iterator[Record]:
     taken = 0
-    for record in records:
+    for trace in traces:
         if samples and taken >= samples:
             return
-        if steps := steps_to_imitate(record.trace):
+        if steps := steps_to_imitate(trace):
             taken += len(steps)
-            yield record
+            yield Record(trace)
 
 
 def _traces(settings: DataSettings, split: str, seed: int) -> Iterable[Trace]:
@@ -106,5 +98,5 @@ def _traces(settings: DataSettings, split: str, seed: int) -> Iterable[Trace]:
     if "train" in files or not (sizes := settings.arithmetic):
         return ()
     if split == "train":
-        return arithmetic.generate(split, sizes.train, seed, sizes.error_share)
-    return arithmetic.generate(split, getattr(sizes, split), 0, 0.5)  # the same for every seed
+        return arithmetic.generate(split, sizes.train, seed)
+    return arithmetic.generate(split, getattr(sizes, split), 0)  # the same for every seed

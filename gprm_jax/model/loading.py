@@ -1,14 +1,12 @@
 """Opening a model, wherever it lies: the hub, a Hugging Face folder, an Orbax folder or a run."""
 
-import atexit
 import hashlib
 import json
 import os
 import re
-import shutil
 import tempfile
 from fnmatch import fnmatch
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import huggingface_hub
@@ -27,10 +25,12 @@ from gprm_jax.storage.files import (
     Path,
     PathLike,
     as_path,
+    entries,
     is_remote,
     read_json,
     read_versioned,
     sampled_bytes,
+    scratch_folder,
 )
 
 MODEL_MARKER = "gprm_model.json"
@@ -167,8 +167,8 @@ class StoredModel:
             return _download(self.name, patterns)
         if not is_remote(self._home):
             return self._home
-        local = Path(tempfile.mkdtemp(dir=_scratch_folder()))
-        for file in self._home.iterdir():
+        local = Path(tempfile.mkdtemp(dir=scratch_folder()))
+        for file in entries(self._home):
             if any(fnmatch(file.name, pattern) for pattern in (*patterns, MODEL_MARKER)):
                 file.copy(local / file.name)
         return local
@@ -212,10 +212,3 @@ def _download(name: str, patterns: tuple[str, ...]) -> Path:
             f"{name} is not a folder here, and could not be fetched from the Hugging Face hub "
             f"({reason}). Check the name and the connection; a gated model needs HF_TOKEN."
         ) from None
-
-
-@cache
-def _scratch_folder() -> str:
-    folder = tempfile.mkdtemp(prefix="gprm-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder

@@ -9,6 +9,7 @@ from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import Dataset
 from gprm_jax.data.mining import mine
 from gprm_jax.data.preparation import prepare
+from gprm_jax.data.steps import LabelledSteps
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
 from gprm_jax.generate.engine import Engine
@@ -90,9 +91,7 @@ class Run:
             if recipe.mining:
                 report["mining"] = once("mining", partial(self._mine, model))
                 say("Mining: {kept} of {candidates} steps are hard.".format(**report["mining"]))
-            steps = (
-                Dataset(self.path / "mining" / "data") if recipe.mining else self.dataset("steps")
-            )
+            steps = Dataset(self.path / "mining" / "data") if recipe.mining else self.steps()
             if len(steps):
                 report["grpo"] = once("grpo", partial(training.grpo, model, steps))
                 model = models["grpo"] = StoredModel(self.path / "grpo")
@@ -130,6 +129,9 @@ class Run:
     def dataset(self, name: str) -> Dataset:
         return Dataset(self.path / "data" / name)
 
+    def steps(self) -> LabelledSteps:
+        return LabelledSteps(self.path / "data" / "steps")
+
     def engine(self, model: StoredModel) -> Engine:
         return Engine.load(model, self.dtype, self.recipe.engine, self.mesh)
 
@@ -137,7 +139,7 @@ class Run:
         scratch, protocol = self.recipe.from_scratch, self.protocol
         assert scratch
         texts = []
-        for trace, _ in self.dataset("train")[:_TOKENIZER_SAMPLE]:
+        for trace, _ in self.steps().traces[:_TOKENIZER_SAMPLE]:
             for step, (label, analysis) in enumerate(
                 zip(trace.labels, trace.analyses, strict=True)
             ):
@@ -151,7 +153,7 @@ class Run:
 
     def _mine(self, model: StoredModel, out: Path) -> Summary:
         assert self.recipe.mining
-        steps, seed = self.dataset("steps"), self.recipe.seed
+        steps, seed = self.steps(), self.recipe.seed
         return mine(self.engine(model), self.protocol, steps, self.recipe.mining, seed, out)
 
     def _export(self, model: StoredModel, dtype: str | None) -> dict[str, str]:

@@ -15,6 +15,7 @@ from gprm_jax.storage.chunks import has_chunks
 from gprm_jax.storage.files import (
     FORMAT_VERSION,
     Path,
+    entries,
     read_versioned,
     remove,
     write_text,
@@ -55,7 +56,7 @@ class RunFolder:
     def require_ours(self) -> None:
         if not self.path.exists() or (self.path / RUN_MARKER).exists():
             return
-        if not self.path.is_dir() or any(e.name[0] != "." for e in self.path.iterdir()):
+        if not self.path.is_dir() or any(e.name[0] != "." for e in entries(self.path)):
             raise InputError(
                 f"{self.path} is not a run folder and not empty. Choose another --out."
             )

@@ -9,7 +9,7 @@ import orbax.checkpoint.experimental.v1 as ocp
 
 from gprm_jax import hosts
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.storage.files import Path, check_version, read_json, remove, write_versioned
+from gprm_jax.storage.files import Path, check_version, entries, read_json, remove, write_versioned
 
 MARKER = "commit.json"
 
@@ -26,8 +26,9 @@ class DamagedCheckpoint(InputError):
 
 
 def committed_steps(folder: Path) -> list[int]:
-    entries = folder.iterdir() if folder.exists() else ()
-    return sorted(int(e.name) for e in entries if e.name.isdigit() and (e / MARKER).exists())
+    return sorted(
+        int(e.name) for e in entries(folder) if e.name.isdigit() and (e / MARKER).exists()
+    )
 
 
 def discard(checkpoint: Path) -> None:
@@ -112,7 +113,7 @@ class CheckpointWriter:
         """Remove what a killed save left, and damaged checkpoints that are being redone."""
         self.folder.mkdir(parents=True, exist_ok=True)
         earlier = {str(saved) for saved in committed_steps(self.folder) if saved < step}
-        for entry in self.folder.iterdir():
+        for entry in entries(self.folder):
             if entry.name[0].isdigit() and entry.name not in earlier and entry.is_dir():
                 discard(entry)
 

@@ -47,7 +47,7 @@ def as_path(path: PathLike) -> Path:
     if not re.fullmatch(r"gs://\w[^*?\[\]#]*", name):
         raise InputError(f"{name} must look like gs://bucket/path, without any of * ? [ ] #.")
     if not importlib.util.find_spec("gcsfs"):
-        raise InputError(f"{name} needs the gcs extra: pip install 'gprm-jax[gcs]'.")
+        raise InputError(f"{name} needs the gcs extra: pip install gcsfs.")
     return Path(name)
 
 

@@ -1,0 +1,56 @@
+"""Jobs of one or more real processes, joined on loopback."""
+
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from support import COMMAND, environment
+
+PATIENCE = 600  # only so that a hang fails instead of blocking the suite
+
+
+class Job(ExitStack):
+    def __init__(self, *arguments, hosts=2, devices=2, program=COMMAND, **variables):
+        super().__init__()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.files = [folder / str(host) for host in range(hosts)]
+        self.hosts = []
+        command = [*program, *map(str, arguments), *["--distributed"] * (hosts > 1)]
+        for host, file in enumerate(self.files):
+            place = {"COORDINATOR_ADDRESS": address, "NUM_PROCESSES": hosts, "PROCESS_ID": host}
+            env = environment(devices, **variables) | {f"JAX_{k}": str(v) for k, v in place.items()}
+            with file.open("w") as log:
+                self.hosts.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+            self.callback(self.hosts[-1].wait)
+            self.callback(self.hosts[-1].kill)
+
+    @property
+    def log(self):
+        return "\n".join(file.read_text() for file in self.files)
+
+    def wait_until(self, condition):
+        for _ in range(PATIENCE * 50):
+            if condition():
+                return
+            assert all(host.poll() is None for host in self.hosts), self.log
+            time.sleep(0.02)
+        raise TimeoutError(self.log)
+
+    def wait_for_step(self, stage_folder, step):
+        log = stage_folder / "metrics.jsonl"
+        self.wait_until(lambda: log.exists() and log.read_text().count("\n") >= step)
+
+    def finish(self, status=0):
+        assert [host.wait(PATIENCE) for host in self.hosts] == [status] * len(self.hosts), self.log
+        assert "Traceback" not in self.log
+        return self.log
+
+
+def run_job(*arguments, status=0, **options):
+    with Job(*arguments, **options) as job:
+        return job.finish(status)

@@ -1,0 +1,110 @@
+"""Two processes of two devices each, against one process."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from processes import PATIENCE, Job, run_job
+from safetensors.numpy import load_file
+from support import gprm, read_lines, write_lines
+
+
+def column(folder, name):
+    return [row[name] for row in read_lines(folder / "metrics.jsonl")]
+
+
+def assert_same_training(folder, expected, tolerance):
+    for exact in ("step", "batch", "examples", "loss_tokens"):
+        assert column(folder, exact) == column(expected, exact)
+    np.testing.assert_allclose(column(folder, "loss"), column(expected, "loss"), atol=tolerance)
+
+
+def test_two_hosts_run_the_whole_pipeline_as_one_does(smoke_run, tmp_path):
+    run_job("run", "smoke", "--out", tmp_path)
+    assert_same_training(tmp_path / "sft", smoke_run / "sft", 1e-3)
+    assert_same_training(tmp_path / "grpo", smoke_run / "grpo", 1e-3)
+    two, one = (json.loads((run / "report.json").read_text()) for run in (tmp_path, smoke_run))
+    assert two["mining"] == one["mining"]
+    assert two["evaluation"] == one["evaluation"]
+    two, one = (load_file(run / "hf/model.safetensors") for run in (tmp_path, smoke_run))
+    for name in one:
+        np.testing.assert_allclose(two[name], one[name], atol=5e-3)
+
+
+def test_a_host_without_work_keeps_pace_in_every_stage(smoke_run, tmp_path):
+    options = [f"model={smoke_run}/sft", "sft.steps=3", "sft.learning_rate=1e-3", "grpo.steps=2"]
+    options += [
+        f"{stage}.{key}=1" for stage in ("sft", "grpo") for key in ("batch_size", "validation_size")
+    ]
+    options += ["mining.chunk_size=1", "mining.candidates=4", "evaluation.limit=1", "mesh.tensor=2"]
+    run_job("run", "smoke", *options, "--out", tmp_path / "two")
+    gprm("run", "smoke", *options, "mesh.tensor=1", "--out", tmp_path / "one")
+    for stage in ("sft", "grpo"):
+        assert_same_training(tmp_path / "two" / stage, tmp_path / "one" / stage, 1e-5)
+
+
+def test_uneven_hosts_stop_together_and_one_host_resumes_with_the_same_examples(
+    smoke_run, tmp_path
+):
+    def trace(number, steps):
+        fields = {
+            "steps": ["a"] * steps,
+            "labels": [True] * steps,
+            "analyses": [" ok" * 90] * steps,
+        }
+        return {"problem": f"Ada has {number} pens.", **fields}
+
+    data = write_lines(tmp_path / "data.jsonl", [trace(n, 1 + 11 * (n % 2)) for n in range(8)])
+    options = [f"model={smoke_run}/sft", f"data.train={data}", "data.validation_share=0"]
+    options += [
+        "sft.steps=40",
+        "sft.batch_size=2",
+        "sft.learning_rate=1e-4",
+        "sft.checkpoint_every=99",
+    ]
+    command = ["sft", "smoke", *options, "--out"]
+    with Job(*command, tmp_path / "moved") as job:
+        job.wait_for_step(tmp_path / "moved/sft", 8)
+        job.hosts[1].terminate()
+        job.finish(status=143)
+    on_two_hosts = column(tmp_path / "moved/sft", "examples")
+    assert 1 + 12 in on_two_hosts and len(on_two_hosts) < 40
+    assert f"Resuming after step {len(on_two_hosts)}." in gprm(*command, tmp_path / "moved").stderr
+    gprm(*command, tmp_path / "unbroken")
+    assert_same_training(tmp_path / "moved/sft", tmp_path / "unbroken/sft", 1e-4)
+
+
+def test_hosts_agree_to_fall_back_from_a_damaged_checkpoint(smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    (run / "sft/summary.json").unlink()
+    files = (file for file in (run / "sft/checkpoints/100/adam_mean").rglob("*") if file.is_file())
+    max(files, key=lambda file: file.stat().st_size).write_bytes(b"")
+    log = run_job("sft", "smoke", "--out", run)
+    assert log.count("is damaged") == log.count("Resuming after step 80.") == 2
+    assert_same_training(run / "sft", smoke_run / "sft", 1e-4)
+
+
+MEETING = """
+import os, sys, time, jax
+from gprm_jax import hosts
+hosts.join()
+hosts.gather(None)
+if jax.process_index() == int(sys.argv[2]):
+    os._exit(9) if sys.argv[1] == "dead" else time.sleep(12)
+print("met", hosts.gather(jax.process_index()), flush=True)
+"""
+QUICK_TO_GIVE_UP = {"program": [sys.executable, "-c", MEETING], "GPRM_HEARTBEAT_TIMEOUT": "4"}
+
+
+def test_a_slow_host_is_waited_for():
+    assert run_job("slow", 1, **QUICK_TO_GIVE_UP).count("met [0, 1]") == 2
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_dead_host_ends_the_job(dead):
+    with Job("dead", dead, **QUICK_TO_GIVE_UP) as job:
+        assert job.hosts[dead].wait(PATIENCE) == 9
+        assert job.hosts[1 - dead].wait(PATIENCE) != 0
+        assert "met [" not in job.log

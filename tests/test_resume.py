@@ -1,0 +1,113 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+from processes import Job
+from support import ROOT, environment, error_of, gprm, read_lines, write_lines
+
+from gprm_jax import InputError
+from gprm_jax.pipeline.run_folder import RunFolder
+from gprm_jax.recipe import Recipe, load_recipe
+from gprm_jax.storage import checkpoints
+from gprm_jax.storage.files import as_path
+
+WEIGHTS = "hf/model.safetensors"
+
+
+def test_sigkill_at_random_moments_changes_no_bit():
+    script = [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--kills", "4", "--seed", "1"]
+    done = subprocess.run(script, capture_output=True, text=True, env=environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    result = json.loads(done.stdout)
+    assert result["identical"] == dict.fromkeys(["weights", "examples", "losses", "scores"], True)
+    assert [kill["stage"] for kill in result["kills"]] == ["sft", "sft", "grpo", "grpo"]
+
+
+def test_sigterm_saves_at_the_next_step_and_a_second_job_is_refused(smoke_run, tmp_path):
+    command = ["run", "smoke", "sft.checkpoint_every=1000", "--out", tmp_path]
+    with Job(*command, hosts=1, devices=1) as job:
+        job.wait_for_step(tmp_path / "sft", 5)
+        job.hosts[0].send_signal(signal.SIGSTOP)  # held still, so that it outlasts the second job
+        assert "job" in error_of(*command)
+        job.hosts[0].terminate()
+        job.hosts[0].send_signal(signal.SIGCONT)
+        assert "The same command resumes" in job.finish(status=143)
+    reached = len(read_lines(tmp_path / "sft/metrics.jsonl"))
+    assert checkpoints.committed_steps(as_path(tmp_path / "sft/checkpoints")) == [reached]
+    gprm("sft", *command[1:], "--profile")
+    assert (
+        any((tmp_path / "sft/profile").rglob("*.xplane.pb")) and not (tmp_path / "mining").exists()
+    )
+    gprm("grpo", *command[1:])
+    gprm("export", tmp_path, tmp_path / "hf")
+    assert (tmp_path / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
+
+
+def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    shutil.rmtree(run / "hf")
+    shutil.rmtree(run / "grpo/checkpoints/4/weights")
+    log = gprm("run", "smoke", "--out", run).stderr
+    assert "checkpoints/4 is damaged" in log and "Resuming after step 2." in log
+    assert (run / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
+
+
+def test_values_that_changed_on_disk_are_noticed(tmp_path):
+    writer, state = (
+        checkpoints.CheckpointWriter(as_path(tmp_path), keep=2),
+        {"w": {"x": jnp.ones(4)}},
+    )
+    writer.save(1, state)
+    writer.save(2, {"w": {"x": jnp.ones(4).at[2].set(1.0000001)}})
+    writer.wait()
+    assert checkpoints.restore(as_path(tmp_path / "1"), state)["w"]["x"].tolist() == [1] * 4
+    shutil.copytree(tmp_path / "2/w", tmp_path / "1/w", dirs_exist_ok=True)
+    with pytest.raises(checkpoints.DamagedCheckpoint, match="wrong values in x"):
+        checkpoints.restore(as_path(tmp_path / "1"), state)
+
+
+def resolved(run, *overrides):
+    return load_recipe(str(run / "recipe.yaml"), overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("sft.learning_rate=0.5", "sft.learning_rate was 0.01 and is now 0.5"),
+        ("seed=3", "seed was 0 and is now 3"),
+        ("protocol.future=false", "protocol.future"),
+        ("data.arithmetic.train=9", "data.arithmetic.train"),
+        ("grpo=null", "grpo changed"),
+    ],
+)
+def test_a_changed_recipe_is_refused_by_name(smoke_run, tmp_path, override, named):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    with pytest.raises(InputError, match=named):
+        RunFolder(as_path(run)).begin(resolved(run, override), {})
+    assert (run / "run.json").read_text() == (smoke_run / "run.json").read_text()
+
+
+def test_the_layout_and_stages_not_yet_begun_may_change(smoke_run, tmp_path):
+    later = shutil.ignore_patterns("grpo", "hf", "evaluation")
+    run = shutil.copytree(smoke_run, tmp_path / "run", ignore=later)
+    changed = resolved(
+        run, "mesh.tensor=2", "engine.slots=4", "sft.rows_per_device=2", "grpo.steps=9"
+    )
+    RunFolder(as_path(run)).begin(changed, {})
+    assert Recipe(**json.loads((run / "run.json").read_text())["recipe"]) == changed
+    assert (run / "sft/summary.json").exists() and (run / "mining/summary.json").exists()
+
+
+def test_changed_data_is_refused_by_name(smoke_run, tmp_path):
+    row = {"problem": "p", "steps": ["a"], "labels": [True], "analyses": ["fine"]}
+    data = write_lines(tmp_path / "data.jsonl", [row])
+    options = [f"model={smoke_run}/sft", f"data.train={data}", "sft.steps=1"]
+    gprm("sft", "smoke", *options, "--out", tmp_path / "run")
+    write_lines(data, [row | {"labels": [False]}])
+    assert "contents of data.train changed" in error_of(
+        "sft", "smoke", *options, "--out", tmp_path / "run"
+    )
