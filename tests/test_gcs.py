@@ -31,7 +31,7 @@ evaluation: {limit: 2, untrained: false}
         ("gs://", "must look like"),
         ("gs://bucket/run[1]", "must look like"),
         ("s3://bucket/run", "only local and gs://"),
-        ("gs://bucket/run", r"gprm-jax\[gcs\]"),
+        ("gs://bucket/run", "gcs extra"),
     ],
 )
 def test_unusable_paths_are_refused(path, message, monkeypatch):

@@ -53,7 +53,7 @@ def generate(split: str, count: int, seed: int) -> Iterator[Trace]:
 
 
 def _choose_errors(rng: random.Random, split: str, steps: int) -> list[str | None]:
-    """Half of the held-out solutions have one error, of any kind. In training, half the steps do."""
+    """Half the held-out solutions have one error, of any kind. In training, half the steps do."""
     if split == "train":
         # Where calculation errors are rare, a model copies the claimed result and never computes.
         return rng.choices([None, *ERROR_KINDS], weights=[6, 3, 1, 1, 1], k=steps)
