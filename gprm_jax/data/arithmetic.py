@@ -1,7 +1,8 @@
 """Generated word problems whose labels and analyses are exact by construction.
 
 Someone has a few things, and gains or loses some on each of two or three days. A solution has
-one step a day, and the steps after an error carry it forward.
+one step a day, and the steps after an error carry it forward. Most problems stay within
+20; a thinning tail of larger numbers gives the task hard cases, as real data has.
 """
 
 import hashlib
@@ -17,7 +18,9 @@ _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana")
 _THINGS = ("apples", "books", "coins", "pens", "shells", "stamps")
 _DAYS = ("Monday", "Tuesday", "Wednesday")
 _VERBS = {"+": ("buys", "finds", "wins"), "-": ("sells", "loses", "drops")}
-_TOTALS = range(2, 21)
+_SMALL_TOTALS = range(2, 21)
+_ALL_TOTALS = range(2, 100)
+_LARGE_SHARE = 0.08
 _AMOUNTS = range(2, 7)
 
 
@@ -65,11 +68,18 @@ def _apply(start: int, sign: str, amount: int) -> int:
     return start + amount if sign == "+" else start - amount
 
 
+def _totals_from(start: int) -> range:
+    return _SMALL_TOTALS if start in _SMALL_TOTALS else _ALL_TOTALS
+
+
 def _problem(rng: random.Random) -> tuple[str, list[_Step]]:
-    name, thing, total = rng.choice(_NAMES), rng.choice(_THINGS), rng.choice(_TOTALS)
+    name, thing, total = rng.choice(_NAMES), rng.choice(_THINGS), rng.choice(_SMALL_TOTALS)
+    if rng.random() < _LARGE_SHARE:
+        total = min(_SMALL_TOTALS.stop + int(rng.expovariate(1 / 10)), 80)
+    totals = _totals_from(total)
     sentences, truth = [f"{name} has {total} {thing}."], []
     for day in _DAYS[: rng.choice((2, 3))]:
-        moves = [(s, a) for s in _VERBS for a in _AMOUNTS if _apply(total, s, a) in _TOTALS]
+        moves = [(s, a) for s in _VERBS for a in _AMOUNTS if _apply(total, s, a) in totals]
         sign, amount = rng.choice(moves)
         sentences.append(f"{day}: {rng.choice(_VERBS[sign])} {amount}.")
         truth.append(_Step(total, sign, amount, total := _apply(total, sign, amount), thing))
@@ -91,7 +101,7 @@ def _solution(
         total = _apply(step.start, step.sign, step.amount) + slip * (error == "calculation")
         steps.append(replace(step, result=total))
     numbers = (n for s in steps for n in (s.start, s.result, _apply(s.start, s.sign, s.amount)))
-    return steps if all(number in _TOTALS for number in numbers) else None
+    return steps if all(number in _totals_from(truth[0].start) for number in numbers) else None
 
 
 def _trace(
