@@ -89,6 +89,8 @@ def mesh_of(config, data=1, fsdp=1, tensor=1):
 
     from gprm_jax.model.sharding import MeshSettings, training_mesh
 
+    if data * fsdp * tensor > jax.device_count():
+        pytest.skip("needs more devices than this accelerator has")
     sizes = MeshSettings(data=data, fsdp=fsdp, tensor=tensor)
     return training_mesh(sizes, config, jax.devices()[: data * fsdp * tensor])
 

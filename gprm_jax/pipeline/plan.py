@@ -123,8 +123,7 @@ def _cost(
 
 def _advice(recipe: Recipe, config: ModelConfig, tpu: Slice, result: dict[str, Any]) -> str:
     hbm, stages = result["hbm_gib"], result["stages"]
-    name = max(stages, key=lambda name: stages[name]["peak_gib"])
-    worst = stages[name]
+    failing = {name: stage for name, stage in stages.items() if not stage["fits"]}
     remedies = []
     for larger in tpu.larger():
         try:
@@ -138,19 +137,18 @@ def _advice(recipe: Recipe, config: ModelConfig, tpu: Slice, result: dict[str, A
         ):
             remedies.append(f"--tpu {larger.name}")
             break
-    if name == "decode" and worst["peak_gib"] - worst["resident_gib"]["cache"] < hbm:
-        remedies.append("a lower engine.cache_tokens")
-    elif worst["scratch_gib"] and name != "decode":
-        settings = getattr(recipe, name)
-        remedies += [f"{name}.remat=true"] * (not settings.remat)
-        remedies.append(
-            f"a lower {name}.{'rows_per_device' if settings.rows_per_device > 1 else 'row_length'}"
-        )
-    remedies += (
-        ["lora.rank=16"]
-        if not config.lora
-        else ["mesh.fsdp=auto"] * (recipe.mesh.fsdp == 1 and tpu.chips > 1)
-    )
+    for name, stage in failing.items():
+        if name == "decode" and stage["peak_gib"] - stage["resident_gib"]["cache"] < hbm:
+            remedies.append("a lower engine.cache_tokens")
+        elif name != "decode" and stage["scratch_gib"]:
+            settings = getattr(recipe, name)
+            size = "rows_per_device" if settings.rows_per_device > 1 else "row_length"
+            remedies += [f"{name}.remat=true"] * (not settings.remat) + [f"a lower {name}.{size}"]
+    if not config.lora:
+        remedies.append("lora.rank=16")
+    elif recipe.mesh.fsdp == 1 and tpu.chips > 1:
+        remedies.append("mesh.fsdp=auto")
+    name, worst = max(failing.items(), key=lambda pair: pair[1]["peak_gib"])
     at_least = "at least " * (worst["scratch_gib"] is None)
     return (
         f"{name} needs {at_least}{worst['peak_gib']:.1f} GiB a chip, and {tpu.name} has {hbm:.1f}. "
