@@ -6,7 +6,9 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # on a GPU, several processes share it
+# With JAX_PLATFORMS=cuda: several processes share the GPU, and its sums keep one order.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true")
 # Test processes compile the same few programs; one run of the suite shares them.
 if "GPRM_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="gprm-tests-")

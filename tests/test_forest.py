@@ -8,6 +8,7 @@ from support import mesh_of
 
 from gprm_jax.model.attention import forest_attention
 from gprm_jax.model.blockwise import visible_blocks
+from gprm_jax.model.decoder import matmul_precision
 from gprm_jax.model.forest import Example, pack
 from gprm_jax.model.sharding import sharding
 
@@ -75,6 +76,13 @@ def test_blocks_that_no_query_sees_are_skipped():
         assert blocks[:count].tolist() == np.flatnonzero(expected[query]).tolist()
 
 
+@pytest.fixture
+def true_float32():
+    with matmul_precision("float32"):
+        yield
+
+
+@pytest.mark.usefixtures("true_float32")
 @pytest.mark.parametrize(
     ("sizes", "causal"), [({}, False), ({"fsdp": 2, "tensor": 2}, False), ({"tensor": 2}, True)]
 )

@@ -133,7 +133,8 @@ def test_a_model_without_a_protocol_warns_once_and_a_trained_one_never(
 def test_an_export_judges_in_transformers_as_it_does_here(smoke_run):
     stored, reference = StoredModel(smoke_run / "hf"), load_in_transformers(smoke_run / "hf")
     protocol, tokenizer, trace = Protocol.saved_with(stored), stored.tokenizer, TRACES[0]
-    result = Judge.from_pretrained(smoke_run, cache_tokens=512)(trace.problem, trace.steps)
+    judge = Judge.from_pretrained(smoke_run, dtype="float32", cache_tokens=512)
+    result = judge(trace.problem, trace.steps)
     for index, step in enumerate(result.steps):
         messages = protocol.messages(trace, index, [s.correct for s in result.steps], ())
         prompt = tokenizer.prompt_ids(messages, False)

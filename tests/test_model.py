@@ -136,4 +136,6 @@ def test_real_configs(name, head_dim, theta, tensor):
 )
 def test_a_mesh_that_does_not_divide_is_refused(tiny, sizes, named):
     with pytest.raises(InputError, match=named):
-        training_mesh(MeshSettings(**sizes), tiny.config)
+        training_mesh(
+            MeshSettings(**sizes), tiny.config, list(mesh_of(tiny.config, 8).devices.flat)
+        )
