@@ -1,12 +1,15 @@
 # What the paper's recipes share. Give it data: data.train=FILE for Stage I (labels and analyses)
-# and data.grpo=FILE for Stage II (labels).
+# and data.stage2=FILE for Stage II (labels).
+extends: maths
 
 # The published sizes.
 data:
   sft_samples: 80000
+  exclude: [processbench, prmbench]  # ours: half of PRMBench comes from PRM800K's training set
+cases: {count: 10000, futures: 5}
 mining:
   samples: 8
-  candidates: 50000  # 10,000 hard cases with 5 futures each
+  candidates: 50000
   keep: 20000
 
 # Everything below is ours: the paper's optimiser settings were not available, and these have not

@@ -28,7 +28,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yield `show(done, note)`: a bar on a terminal, an occasional line in a log."""
     console = Console(stderr=True)
     bar = Progress(
@@ -50,7 +50,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         due = time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES
         if bar.disable and (due or done == total):
             last_line = time.monotonic()
-            say(f"{title} {done}/{total} {note}".rstrip())
+            say(f"{title} {done}{f'/{total}' if total else ''} {note}".rstrip())
 
     with bar:
         yield show

@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from gprm_jax.data.mining import MiningSettings
+from gprm_jax.data.mining import CaseSettings, MiningSettings, PairSettings
 from gprm_jax.data.preparation import DataSettings
+from gprm_jax.data.teacher import TeacherSettings
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings
 from gprm_jax.generate.engine import EngineSettings
@@ -18,6 +19,7 @@ from gprm_jax.model.scratch import ScratchModel
 from gprm_jax.model.sharding import Dtype, MeshSettings
 from gprm_jax.settings import Settings, parse_yaml
 from gprm_jax.storage.files import FORMAT_VERSION, Path, as_path, check_version, read_text
+from gprm_jax.train.dpo import DpoSettings
 from gprm_jax.train.grpo import GrpoSettings
 from gprm_jax.train.settings import TrainSettings
 
@@ -38,7 +40,11 @@ class Recipe(Settings):
     mesh: MeshSettings = MeshSettings()
     engine: EngineSettings = EngineSettings()
     data: DataSettings = DataSettings()
+    teacher: TeacherSettings = TeacherSettings()  # these two are for the `gprm data` commands
+    cases: CaseSettings = CaseSettings()
     sft: TrainSettings | None = None
+    pairs: PairSettings = PairSettings()
+    dpo: DpoSettings | None = None
     mining: MiningSettings | None = None
     grpo: GrpoSettings | None = None
     export: ExportSettings | None = ExportSettings()
@@ -46,14 +52,19 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (self.model or self.from_scratch):
-            raise ValueError("set model to a hub id or a folder")
-        if not (self.sft or self.grpo):
-            raise ValueError("sft and grpo are both null, so there is nothing to train")
-        if self.lora and not self.model:
-            raise ValueError("lora needs a pretrained model")
         Protocol().changed(self.protocol)
         return self
+
+    def require_trainable(self) -> None:
+        if not (self.model or self.from_scratch):
+            raise InputError("Set model to a hub id or a folder.")
+        if not (self.sft or self.dpo or self.grpo):
+            raise InputError("sft, dpo and grpo are all null, so there is nothing to train.")
+        if self.lora and not self.model:
+            raise InputError("lora needs a pretrained model.")
+
+    def mining_settings(self) -> MiningSettings:
+        return self.mining or MiningSettings()
 
     def architecture(self, given: StoredModel | None) -> ModelConfig:
         """That of `model`, once it is opened, or else of `from_scratch`."""
@@ -106,10 +117,13 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _with_protocol_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """`protocol` may name a layout or a file, as `--protocol` does."""
-    if isinstance(values.get("protocol"), str):
-        return values | {"protocol": read_changes(values["protocol"])}
-    return values
+    """`protocol` may name a preset or a file, as `--protocol` does, or extend one."""
+    given = values.get("protocol")
+    given = {"extends": given} if isinstance(given, str) else given
+    if not (isinstance(given, dict) and "extends" in given):
+        return values
+    own = {key: value for key, value in given.items() if key != "extends"}
+    return values | {"protocol": read_changes(str(given["extends"])) | own}
 
 
 def _merge(base: Any, changes: Any) -> Any:

@@ -14,7 +14,7 @@ if "GPRM_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="gprm-tests-")
     os.environ["GPRM_TEST_SCRATCH"] = _scratch.name
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["GPRM_TEST_SCRATCH"] + "/compiled")
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 from pathlib import Path
 
@@ -56,3 +56,9 @@ def smollm():
         if os.environ.get("CI"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("GPRM_ENDPOINT_RETRIES", "2")
+    monkeypatch.setenv("GPRM_ENDPOINT_BACKOFF", "0.001")

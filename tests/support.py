@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from forked import run_forked
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
@@ -109,12 +110,16 @@ def environment(devices=1, **variables):
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | variables
 
 
-def gprm(*arguments, status=0, devices=1):
-    """Run the command as a user would. No failure may show a traceback."""
-    command = [*COMMAND, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment(devices))
+def gprm(*arguments, status=0, devices=1, fresh=False):
+    """Run the command in a process of its own. No failure may show a traceback."""
+    arguments = list(map(str, arguments))
+    if fresh:  # for variables that a library reads when it is imported
+        command, env = [*COMMAND, *arguments], environment(devices)
+        done = subprocess.run(command, capture_output=True, text=True, env=env)
+    else:
+        done = run_forked(arguments, devices)
     assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done
 
 

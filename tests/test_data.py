@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import tensorflow_datasets as tfds
@@ -9,10 +10,12 @@ from support import SHORT_TEMPLATE, Scripted, shared, write_lines
 from gprm_jax import InputError, Judgment, Trace
 from gprm_jax.data import arithmetic
 from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_dataset
-from gprm_jax.data.mining import MiningSettings, mine
+from gprm_jax.data.funnel import Funnel
+from gprm_jax.data.mining import MiningSettings, hard_steps, preference_pairs
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.readers import BadRow, read_rows, read_traces
 from gprm_jax.data.rollouts import sample_groups
+from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps, write_steps
 from gprm_jax.evaluate.first_error import Outcomes, is_scorable
 from gprm_jax.judge.protocol import Protocol
@@ -45,7 +48,7 @@ def test_generated_labels_follow_from_the_text_alone(split):
             assert used == amount and label == (not any(found.values()))
             errors += [kind for kind in found if found[kind]]
             total = result
-        assert f"arithmetic/{', '.join(errors) or 'correct'}" == trace.source
+        assert ", ".join(errors) == (trace.error_kind or "")
         assert split == "train" or len(errors) <= 1
         kinds.update(errors or ["none"])
     assert len(kinds) == 5 and min(kinds.values()) > 300
@@ -68,7 +71,7 @@ def test_files_read_alike_however_they_are_saved(tmp_path, encoding, layout):
         (lines if layout == "lines" else json.dumps(ROWS, indent=1)).encode(encoding)
     )
     expected = [Trace("两个\u2028p", ["x", ""], id="a"), Trace("q", ["y", "z"], id="1")]
-    assert list(read_traces(as_path(tmp_path / "f"))) == expected
+    assert list(read_traces(Source(tmp_path / "f"))) == expected
 
 
 @pytest.mark.parametrize(
@@ -86,16 +89,19 @@ def test_files_read_alike_however_they_are_saved(tmp_path, encoding, layout):
 )
 def test_a_bad_row_names_its_line_and_spares_the_rest(tmp_path, line, named):
     (tmp_path / "f").write_text(f"{json.dumps(ROWS[0])}\n\n{line}\n{json.dumps(ROWS[1])}")
-    rows = list(read_rows(as_path(tmp_path / "f")))
+    rows = list(read_rows(Source(tmp_path / "f")))
     assert [type(row) for row in rows] == [Trace, BadRow, Trace]
     assert "line 3" in rows[1].error and named in rows[1].error
     with pytest.raises(InputError, match="line 3"):
-        list(read_traces(as_path(tmp_path / "f")))
+        list(read_traces(Source(tmp_path / "f")))
 
 
 def test_a_dataset_is_plain_tfds_and_keeps_order_and_content(tmp_path):
     odd = Trace("é\0", ["", "x\0"], id="i", labels=[None, False], analyses=["", None], source="s")
-    records = [Record(odd, 1), *map(Record, arithmetic.generate("train", 30, 0))]
+    records = [
+        Record(replace(odd, targets=[1], labelled_by="me"), 1, (3, 4), (5,)),
+        *map(Record, arithmetic.generate("train", 30, 0)),
+    ]
     write_dataset(as_path(tmp_path / "d"), records)
     assert list(Dataset(as_path(tmp_path / "d"))) == records
     assert len(tfds.builder_from_directory(tmp_path / "d").as_data_source("train")) == 31
@@ -117,12 +123,13 @@ def test_stages_take_their_own_files_less_the_held_out_problems(tmp_path):
         fields = {"steps": ["x", "y"], "labels": [True, False], "analyses": ["a", "b"]}
         return str(write_lines(tmp_path / name, [{"problem": p, **fields} for p in problems]))
 
-    files = {"train": file("1", "abcd"), "grpo": file("2", "xyz"), "test": file("3", "bz")}
+    files = {"train": file("1", "abcd"), "stage2": file("2", "xyz"), "test": file("3", "bz")}
     sizes = prepare(DataSettings(**files, validation_share=0, sft_samples=4), 0, as_path(tmp_path))
     kept = [
         "".join(r.trace.problem for r in Dataset(as_path(tmp_path / s))) for s in ("sft", "steps")
     ]
-    assert (kept, sizes["problems_withheld"]) == (["ac", "xy"], 2)
+    assert kept == ["ac", "xy"]
+    assert [f["dropped"] for f in sizes["funnels"]] == [{"its problem is held out": 1}] * 2
 
 
 def test_each_epoch_is_a_fresh_permutation_that_depends_on_seed_and_step_alone():
@@ -162,12 +169,26 @@ def test_mining_keeps_only_disagreements_between_written_verdicts(tiny, tmp_path
     steps = list(labelled_steps(Trace(f"p{n}", ["x", "y"], labels=[True, None]) for n in range(6)))
     settings = MiningSettings(samples=2, chunk_size=4)
     for _ in ("mined", "read back, with no answers left"):
-        counts = mine(
-            model, Protocol(template=SHORT_TEMPLATE), steps, settings, 0, as_path(tmp_path)
-        )
-        assert list(counts.values()) == [6, 1, 3, 1, 1, 0]
-    [kept] = Dataset(as_path(tmp_path / "data"))
+        funnel, protocol = Funnel("Mining"), Protocol(template=SHORT_TEMPLATE)
+        [kept] = hard_steps(model, protocol, steps, settings, 0, as_path(tmp_path), funnel)
+        assert (funnel.rows_in, funnel.rows_out) == (6, 1)
+        assert funnel.dropped == {
+            "every verdict is right": 3,
+            "every verdict is wrong": 1,
+            "no verdict was written": 1,
+        }
     assert model.asked[0].messages[0].content.startswith(kept.trace.problem)
+
+
+def test_pairs_prefer_the_true_verdict_and_have_as_many_of_each(tiny, tmp_path):
+    model = Scripted(tiny.tokenizer, [["hm", f"{YES}...", f"a {NO}", f"b {YES}"]] * 7)
+    model.clear = lambda: None
+    steps = list(labelled_steps(Trace(f"p{n}", ["x"], labels=[n < 5]) for n in range(7)))
+    given = Protocol(template=SHORT_TEMPLATE), steps, MiningSettings(samples=4), 0
+    pairs = list(preference_pairs(model, *given, as_path(tmp_path), Funnel("Pairs")))
+    texts = [(p.trace.labels[0], *map(tiny.tokenizer.decode, p[2:])) for p in pairs]
+    yes, no = f"b {YES}<|im_end|>", f"a {NO}<|im_end|>"
+    assert sorted(texts) == [(False, no, yes)] * 2 + [(True, yes, no)] * 2
 
 
 def judged(first_error):
@@ -199,6 +220,6 @@ def test_f1_counts_only_the_exact_step_and_a_failed_row_is_a_miss():
 def test_processbench_labels_become_step_labels():
     path = shared("processbench/gsm8k.json")
     expected = [None if row["label"] < 0 else row["label"] for row in json.loads(path.read_text())]
-    traces = list(read_traces(as_path(path)))
+    traces = list(read_traces(Source(path)))
     assert [trace.first_error for trace in traces] == expected
     assert all(map(is_scorable, traces))

@@ -39,9 +39,11 @@ def test_a_host_without_work_keeps_pace_in_every_stage(smoke_run, tmp_path):
         f"{stage}.{key}=1" for stage in ("sft", "grpo") for key in ("batch_size", "validation_size")
     ]
     options += ["mining.chunk_size=1", "mining.candidates=4", "evaluation.limit=1", "mesh.tensor=2"]
+    options += ["pairs={candidates: 16, validation: 1}"]
+    options += ["dpo={steps: 2, batch_size: 1, learning_rate: 1.0e-4, row_length: 512}"]
     run_job("run", "smoke", *options, "--out", tmp_path / "two")
     gprm("run", "smoke", *options, "mesh.tensor=1", "--out", tmp_path / "one")
-    for stage in ("sft", "grpo"):
+    for stage in ("sft", "dpo", "grpo"):
         assert_same_training(tmp_path / "two" / stage, tmp_path / "one" / stage, 1e-5)
 
 

@@ -31,8 +31,9 @@ from gprm_jax.train.slices import Slice, compile_only
 
 compile_only()
 config, recipe = StoredModel(sys.argv[1]).config, load_recipe("smoke")
-mesh = training_mesh(MeshSettings(tensor=2), config, Slice.named("v6e-16").devices())
-sizer = Footprints(config, mesh, "bfloat16")
+tpu = Slice.named("v6e-16")
+mesh = training_mesh(MeshSettings(tensor=2), config, tpu.devices())
+sizer = Footprints(config, mesh, "bfloat16", tpu.one_host())
 programs = {
     "sft": sizer.sft(recipe.sft).programs["gradient"](),
     "decode": sizer.decode(recipe.engine, recipe.grpo).programs["decode"](),

@@ -7,7 +7,7 @@ from support import Scripted, shared
 from gprm_jax import InputError, Judge, Trace
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol import ANALYSES, Protocol, read_changes
-from gprm_jax.judge.trace import split_steps
+from gprm_jax.judge.splitting import split_steps
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import as_path
 from gprm_jax.train.sft import sft_examples
@@ -86,6 +86,17 @@ def test_the_last_verdict_outside_thoughts_counts(text, expected):
 def test_no_verdict_in_a_cut_off_answer_or_a_thought_that_the_prompt_opened():
     assert Protocol().verdict(Completion("[CORRECT]", "length")) is None
     assert Protocol().verdict(Completion("[CORRECT]", "stop"), in_thought=True) is None
+
+
+def test_r_prm_shows_no_verdicts_and_no_future_and_its_yes_and_no_are_ordinary_words():
+    protocol = Protocol().changed(read_changes("r-prm"))
+    trace = Trace("PROBLEM", ["No doubt. Correct: Yes", "BETA", "GAMMA"])
+    text = protocol.messages(trace, 1, [True], ())[-1].content
+    assert "No doubt. C·orrect: Yes\n" in text and "GAMMA" not in text and "→" not in text
+    assert len(protocol.questions) == 5 and all(heading in text for heading in protocol.questions)
+    assert protocol.verdict(Completion("**Correct:** No. Yes, really.", "stop")).correct is False
+    assert protocol.verdict(Completion("Yes, it is fine. Correct: Nope", "stop")) is None
+    assert protocol.answer("Aim: No flaw.\nCorrect: Yes", True, ()) == "Aim: No flaw.\nCorrect: Yes"
 
 
 @pytest.fixture(scope="module", params=["tiny", "Qwen3-4B-Instruct-2507", "Qwen3-1.7B"])
@@ -191,7 +202,13 @@ def test_a_bad_protocol_is_refused(changes, named):
     [
         ("a\nb\r\n\r\nc\n \n\n3.5 d\n", ["a\nb", "c", "3.5 d"]),
         ("a\nb\n", ["a", "b"]),
-        ("a $$x\n\ny$$\n\n```\np\n\nq\n```", ["a $$x\n\ny$$", "```\np\n\nq\n```"]),
+        ("a $$x\n\ny$$\n\nb ```\np\n\nq\n```", ["a $$x\n\ny$$", "b ```\np\n\nq\n```"]),
+        ("We get:\n\n\\[x\\].\n\n```\np\n```\n\nb", ["We get:\n\n\\[x\\].\n\n```\np\n```", "b"]),
+        (
+            "a\n\\begin{align*}x\\\\[2pt]\n\ny\\end{align*}\nb",
+            ["a\n\\begin{align*}x\\\\[2pt]\n\ny\\end{align*}", "b"],
+        ),
+        ("It costs $$ and \\[\n0.5 is left", ["It costs $$ and \\[", "0.5 is left"]),
         ("a \\[\nx\n\\]\nb", ["a \\[\nx\n\\]", "b"]),
     ],
 )

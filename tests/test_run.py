@@ -44,7 +44,7 @@ def test_the_smoke_recipe_runs_every_stage(smoke_run):
         > 0.1
         > report["final"]["forced_share"]
     )
-    assert report["mining"]["kept"] > 0
+    assert report["mining"]["funnels"][0]["rows_out"] > 0
     sft, grpo = (read_lines(smoke_run / stage / "metrics.jsonl") for stage in ("sft", "grpo"))
     assert sft[-1]["validation/loss"] < sft[49]["validation/loss"] < sft[0]["loss"] / 4
     assert set().union(*grpo) >= GRPO_METRICS

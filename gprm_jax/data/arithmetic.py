@@ -9,8 +9,11 @@ import hashlib
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from gprm_jax.judge.trace import Trace
+
+Style = Literal["gprm", "r-prm"]
 
 ERROR_KINDS = ("calculation", "logic", "goal drift", "inconsistency")
 
@@ -39,29 +42,31 @@ def split_of(problem: str) -> str:
     return {0: "test", 1: "validation"}.get(bucket, "train")
 
 
-def generate(split: str, count: int, seed: int) -> Iterator[Trace]:
-    """`count` traces of distinct problems."""
+def generate(split: str, count: int, seed: int, style: Style = "gprm") -> Iterator[Trace]:
+    """`count` traces of distinct problems, with the analyses of GPRM or of R-PRM."""
     rng = random.Random(f"{split} {seed}")
     seen: set[str] = set()
     while len(seen) < count:
         problem, truth = _problem(rng)
         if split_of(problem) != split or problem in seen:
             continue
-        errors = _choose_errors(rng, split, len(truth))
+        errors = _choose_errors(rng, split, len(truth), len(seen))
         # A few problems admit no such errors within the number range; they are passed over.
         attempts = (_solution(rng, truth, errors) for _ in range(10))
         if steps := next(filter(None, attempts), None):
-            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, errors)
+            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, errors, style)
             seen.add(problem)
 
 
-def _choose_errors(rng: random.Random, split: str, steps: int) -> list[str | None]:
-    """Half the held-out solutions have one error, of any kind. In training, half the steps do."""
+def _choose_errors(rng: random.Random, split: str, steps: int, number: int) -> list[str | None]:
+    """Half the held-out solutions have one error, of each kind in turn. In training, half the
+    steps do.
+    """
     if split == "train":
         # Where calculation errors are rare, a model copies the claimed result and never computes.
         return rng.choices([None, *ERROR_KINDS], weights=[6, 3, 1, 1, 1], k=steps)
-    wrong = rng.randrange(steps) if rng.random() < 0.5 else None
-    return [rng.choice(ERROR_KINDS) if step == wrong else None for step in range(steps)]
+    wrong, kind = rng.randrange(steps), ERROR_KINDS[number // 2 % len(ERROR_KINDS)]
+    return [kind if number % 2 and step == wrong else None for step in range(steps)]
 
 
 def _apply(start: int, sign: str, amount: int) -> int:
@@ -105,7 +110,12 @@ def _solution(
 
 
 def _trace(
-    name: str, problem: str, truth: list[_Step], steps: list[_Step], errors: list[str | None]
+    name: str,
+    problem: str,
+    truth: list[_Step],
+    steps: list[_Step],
+    errors: list[str | None],
+    style: Style,
 ) -> Trace:
     analyses, labels = [], []
     for index, (true, step) in enumerate(zip(truth, steps, strict=True)):
@@ -122,15 +132,21 @@ def _trace(
             for expected, found in pairs
         )
         ahead = "used" if index + 1 < len(steps) else "last"
+        calculation = f"{step.start} {step.sign} {step.amount} = {result}"
         analyses.append(
             f"Look-back: {back}\nLook-ahead: {ahead}\n"
-            f"Self-check: {sign} then {step.start} {step.sign} {step.amount} = {result}\n"
-            f"Goal alignment: {goal}"
+            f"Self-check: {sign} then {calculation}\nGoal alignment: {goal}"
+            if style == "gprm"
+            else f"Earlier steps: {had}\nAim: {goal}\nInputs: {back}\n"
+            f"Consistency: {sign}\nCalculation: {calculation}"
         )
         labels.append(all(expected == found for expected, found in pairs))
     texts = [
         f"{day}: {s.start} {s.sign} {s.amount} = {s.result} {s.thing}"
         for day, s in zip(_DAYS, steps, strict=False)
     ]
-    source = f"arithmetic/{', '.join(filter(None, errors)) or 'correct'}"
-    return Trace(problem, texts, id=name, labels=labels, analyses=analyses, source=source)
+    notes: dict[str, Any] = {"source": "arithmetic", "labelled_by": "rules", "analysed_by": "rules"}
+    kind = ", ".join(filter(None, errors)) or None
+    return Trace(
+        problem, texts, id=name, labels=labels, analyses=analyses, error_kind=kind, **notes
+    )

@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 import tensorflow_datasets as tfds
 
-from gprm_jax.judge.trace import Trace
+from gprm_jax.errors import InputError
+from gprm_jax.judge.trace import NOTES, Trace, trained_steps
 from gprm_jax.storage.files import (
     Path,
     copy_folder,
@@ -31,6 +33,8 @@ class Record(NamedTuple):
 
     trace: Trace
     step: int | None = None
+    chosen: tuple[int, ...] = ()  # the ids of a preferred answer about the step
+    rejected: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -39,7 +43,7 @@ class Record(NamedTuple):
 
 def labelled_steps(traces: Iterable[Trace]) -> Iterator[Record]:
     for trace in traces:
-        yield from (Record(trace, i) for i, label in enumerate(trace.labels) if label is not None)
+        yield from (Record(trace, step) for step in trained_steps(trace))
 
 
 def write_dataset(folder: Path, records: Iterable[Record]) -> int:
@@ -89,6 +93,36 @@ class Dataset(Sequence[Record]):
         return _from_row(self._source[place])
 
 
+def tfds_rows(folder: Path, split: str) -> Iterator[dict[str, Any]]:
+    """The records of any prepared TFDS dataset, as plain values."""
+    if (folder / MARKER).exists():
+        yield from (_with_only_its_step(record).to_dict() for record in Dataset(folder))
+        return
+    try:
+        source = tfds.builder_from_directory(folder).as_data_source(split)
+    except Exception as error:  # TFDS raises whatever it meets
+        raise InputError(
+            f"{folder} cannot be read as a TFDS dataset in array_record format with the split "
+            f"{split}: {' '.join(str(error).split())[:300]}"
+        ) from None
+    yield from map(_plain, source)
+
+
+def _with_only_its_step(record: Record) -> Trace:
+    return record.trace if record.step is None else replace(record.trace, targets=(record.step,))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    # Bytes that are not UTF-8 become half surrogates, which a trace refuses.
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
 def _local_copy(folder: Path, fingerprint: str) -> Path:
     """Fetched once in a process. Read in place, every record would cost a request."""
     local = Path(scratch_folder()) / f"dataset-{fingerprint}"
@@ -106,8 +140,12 @@ def _info(folder: Path) -> Any:
         "labels": each(np.int8),
         "analyses": each(text()),
         "has_analysis": each(np.int8),
-        "source": text(),
+        "targets": each(np.int32),
+        "has_targets": np.int8,
+        **{note: text() for note in NOTES},
         "step": np.int32,
+        "chosen": each(np.int32),
+        "rejected": each(np.int32),
     }
     identity = tfds.core.DatasetIdentity(
         name="gprm_traces",
@@ -119,7 +157,7 @@ def _info(folder: Path) -> Any:
 
 
 def _to_row(record: Record) -> dict[str, Any]:
-    trace, step = record
+    trace, step, chosen, rejected = record
     return {
         "id": trace.id,
         "problem": trace.problem,
@@ -127,8 +165,12 @@ def _to_row(record: Record) -> dict[str, Any]:
         "labels": [_CODES[label] for label in trace.labels],
         "analyses": [analysis or "" for analysis in trace.analyses],
         "has_analysis": [int(analysis is not None) for analysis in trace.analyses],
-        "source": trace.source or "",
+        "targets": list(trace.targets or ()),
+        "has_targets": int(trace.targets is not None),
+        **{note: getattr(trace, note) or "" for note in NOTES},
         "step": -1 if step is None else step,
+        "chosen": list(chosen),
+        "rejected": list(rejected),
     }
 
 
@@ -140,6 +182,8 @@ def _from_row(row: dict[str, Any]) -> Record:
         id=row["id"].decode(),
         labels=[_LABELS[code] for code in row["labels"]],
         analyses=[text.decode() if present else None for text, present in analyses],
-        source=row["source"].decode() or None,
+        targets=_plain(row["targets"]) if row["has_targets"] else None,
+        **{note: row[note].decode() or None for note in NOTES},
     )
-    return Record(trace, None if row["step"] < 0 else int(row["step"]))
+    answers = (tuple(_plain(row[side])) for side in ("chosen", "rejected"))
+    return Record(trace, None if row["step"] < 0 else int(row["step"]), *answers)

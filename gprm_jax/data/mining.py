@@ -1,15 +1,14 @@
-"""Hard mining: keep the labelled steps on which the model's sampled verdicts disagree."""
+"""Sampling the model on labelled steps, to keep those where its verdicts disagree."""
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from gprm_jax import hosts
-from gprm_jax.data.datasets import Record, write_dataset
+from gprm_jax.data.datasets import Record
+from gprm_jax.data.funnel import Funnel
 from gprm_jax.data.rollouts import Group, sample_groups
 from gprm_jax.generate.engine import Engine
 from gprm_jax.generate.generator import derive_seed
@@ -18,49 +17,107 @@ from gprm_jax.settings import Settings
 from gprm_jax.storage.chunks import run_in_chunks
 from gprm_jax.storage.files import Path
 
-OUTCOMES = ("kept", "always_right", "always_wrong", "no_verdict", "too_long")
-
 
 class MiningSettings(Settings):
     samples: int = Field(default=8, ge=2)
     candidates: PositiveInt | None = None  # how many labelled steps to try; all by default
-    keep: PositiveInt | None = None  # at most this many hard steps go on to GRPO
+    keep: PositiveInt | None = None  # at most this many go on to training
     chunk_size: PositiveInt = 1024
 
 
-def mine(
+class PairSettings(MiningSettings):
+    validation: NonNegativeInt = 512  # how many held-out steps to try
+
+
+class CaseSettings(Settings):
+    """For `gprm data mine`."""
+
+    count: PositiveInt = 10_000
+    pool: PositiveInt = 3  # so many times `count` late steps are ranked by the model's confidence
+    futures: PositiveInt = 5
+
+
+def hard_steps(
     engine: Engine,
     protocol: Protocol,
     steps: Sequence[Record],
     settings: MiningSettings,
     seed: int,
     out: Path,
-) -> dict[str, Any]:
-    """Write the hard ones of `steps` to `out/data`, and count what became of each."""
-    count = min(settings.candidates or len(steps), len(steps))
-    order = grain.MapDataset.range(len(steps)).shuffle(derive_seed(seed, "mining") % 2**32)
+    funnel: Funnel,
+) -> Iterator[Record]:
+    """Sample now, on all hosts and into chunks below `out`. Reading the result fills `funnel`."""
+    found = _disagreements(funnel.stage, engine, protocol, steps, settings, seed, out, lambda _: [])
+    return _kept(found, steps, funnel, lambda _: funnel.rows_out < (settings.keep or len(steps)))
 
-    def try_chunk(places: Sequence[int]) -> list[str]:
+
+def preference_pairs(
+    engine: Engine,
+    protocol: Protocol,
+    steps: Sequence[Record],
+    settings: MiningSettings,
+    seed: int,
+    out: Path,
+    funnel: Funnel,
+) -> Iterator[Record]:
+    """As `hard_steps`, with an answer of each verdict, and as many right steps as wrong ones."""
+
+    def pair(group: Group) -> list[tuple[int, ...]]:
+        sides = (group.label, not group.label)
+        return [group.completions[group.verdicts.index(side)].ids for side in sides]
+
+    found = _disagreements(funnel.stage, engine, protocol, steps, settings, seed, out, pair)
+    sides = Counter(result["label"] for result in found() if "label" in result)
+    each = min(sides[True], sides[False], (settings.keep or len(steps)) // 2)
+    return _kept(
+        found, steps, funnel, lambda label: funnel.labels["right" if label else "wrong"] < each
+    )
+
+
+def _disagreements(
+    title: str,
+    engine: Engine,
+    protocol: Protocol,
+    steps: Sequence[Record],
+    settings: MiningSettings,
+    seed: int,
+    out: Path,
+    answers_to_keep: Callable[[Group], list[tuple[int, ...]]],
+) -> Callable[[], Iterator[dict[str, Any]]]:
+    count = min(settings.candidates or len(steps), len(steps))
+    order = grain.MapDataset.range(len(steps) or 1).shuffle(derive_seed(seed, "mining") % 2**32)
+
+    def outcome(index: int, group: Group | None) -> dict[str, Any]:
+        if group is None:
+            return {"dropped": "too long"}
+        if group.disagrees:
+            return {"index": index, "label": group.label, "answers": answers_to_keep(group)}
+        if group.label in group.verdicts:
+            return {"dropped": "every verdict is right"}
+        is_wrong = (not group.label) in group.verdicts
+        return {"dropped": "every verdict is wrong" if is_wrong else "no verdict was written"}
+
+    def try_chunk(places: Sequence[int]) -> list[dict[str, Any]]:
         engine.clear()
         indices = [order[place] for place in places]
         seeds = [derive_seed(seed, "mining", index) for index in indices]
         records = [steps[index] for index in indices]
-        return list(
-            map(_outcome, sample_groups(engine, protocol, records, seeds, settings.samples))
-        )
+        groups = sample_groups(engine, protocol, records, seeds, settings.samples)
+        return list(map(outcome, indices, groups))
 
-    outcomes = run_in_chunks("Mining", out, count, settings.chunk_size, try_chunk)
-    kept = (steps[order[place]] for place, outcome in enumerate(outcomes) if outcome == "kept")
-    hosts.on_leader(lambda: write_dataset(out / "data", islice(kept, settings.keep)))
-    counts = Counter(outcomes)
-    return {"candidates": count} | {outcome: counts[outcome] for outcome in OUTCOMES}
+    return run_in_chunks(title, out, count, settings.chunk_size, try_chunk)
 
 
-def _outcome(group: Group | None) -> str:
-    if group is None:
-        return "too_long"
-    if group.disagrees:
-        return "kept"
-    if group.label in group.verdicts:
-        return "always_right"
-    return "always_wrong" if (not group.label) in group.verdicts else "no_verdict"
+def _kept(
+    found: Callable[[], Iterator[dict[str, Any]]],
+    steps: Sequence[Record],
+    funnel: Funnel,
+    has_room_for: Callable[[bool], bool],
+) -> Iterator[Record]:
+    for result in found():
+        funnel.rows_in += 1
+        if "dropped" in result or not has_room_for(result["label"]):
+            funnel.dropped[result.get("dropped", "there are enough of its kind")] += 1
+        else:
+            trace, step, *_ = steps[result["index"]]
+            yield Record(funnel.keep(trace, step), step, *map(tuple, result["answers"]))

@@ -1,18 +1,29 @@
 """The data stage: from a recipe's sources to the datasets that the later stages read."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
 
 from pydantic import Field, PositiveInt
 
 from gprm_jax.data import arithmetic
 from gprm_jax.data.datasets import Dataset, Record, write_dataset
+from gprm_jax.data.funnel import Dropped, Funnel
+from gprm_jax.data.layouts import Fields, traces_in
+from gprm_jax.data.overlap import Overlap, normalise
 from gprm_jax.data.readers import read_traces
+from gprm_jax.data.rules import with_and_without_error
+from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import write_steps
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import derive_seed
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import Trace, trained_steps
 from gprm_jax.settings import Settings
-from gprm_jax.storage.files import Path, as_path
+from gprm_jax.storage.files import Path
+
+_HELD_OUT = ("validation", "test")
 
 
 class ArithmeticSettings(Settings):
@@ -21,82 +32,119 @@ class ArithmeticSettings(Settings):
     train: int = Field(ge=1, le=1_000_000)
     validation: int = Field(ge=0, le=100_000)
     test: int = Field(ge=0, le=100_000)
+    analyses: arithmetic.Style = "gprm"
+
+
+class InjectionSettings(Settings):
+    """Numbers of held-out solutions."""
+
+    validation: int = Field(ge=0)
+    test: int = Field(ge=0)
 
 
 class DataSettings(Settings):
-    """Files of traces or, without a training file, generated arithmetic."""
+    """Sources of traces or, without one for training, generated arithmetic."""
 
     train: str | None = None
-    grpo: str | None = None  # other traces than `train` for mining and GRPO
+    stage2: str | None = None  # other traces than `train` for GRPO and DPO
     validation: str | None = None
     test: str | None = None
     validation_share: float = Field(default=0.02, ge=0, lt=1)
     sft_samples: PositiveInt | None = None  # at most this many steps, from the top of `train`
+    exclude: list[str] = Field(default_factory=list)  # evaluation sets that must not leak in
+    inject: InjectionSettings | None = None  # `train` is GSM8K, and gets its errors by rule
     arithmetic: ArithmeticSettings | None = None
 
-    def files(self) -> dict[str, Path]:
+    def sources(self) -> dict[str, Source]:
         if not (self.train or self.arithmetic):
             raise InputError("Set data.train to a file of labelled traces.")
-        named = self.model_dump(include={"train", "grpo", "validation", "test"})
-        return {key: as_path(path) for key, path in named.items() if path}
+        named = self.model_dump(include={"train", "stage2", *_HELD_OUT})
+        return {key: Source(name) for key, name in named.items() if name}
 
     def describe(self) -> str:
-        names = [f"`{as_path(path).name}`" for path in (self.train, self.grpo) if path]
+        names = [f"`{Source(name).short_name}`" for name in (self.train, self.stage2) if name]
         return " and ".join(names) or "generated arithmetic word problems. It knows no other task"
 
 
-def prepare(settings: DataSettings, seed: int, out: Path) -> dict[str, int]:
-    """Write the datasets below `out` and return their sizes.
+def prepare(settings: DataSettings, seed: int, out: Path) -> dict[str, Any]:
+    """Write the datasets below `out`, and return their sizes and funnels.
 
-    `sft` has the training traces with an analysis, and `steps` those for mining and GRPO.
+    `sft` has the training traces with an analysis, and `steps` those for the second stage.
     """
+    sources, overlap = settings.sources(), Overlap(settings.exclude)
     sizes = {
-        split: write_dataset(out / split, map(Record, _traces(settings, split, seed)))
-        for split in ("validation", "test")
+        split: write_dataset(out / split, map(Record, _held_out(settings, sources, split)))
+        for split in _HELD_OUT
     }
-    held_out = {record.trace.problem for split in sizes for record in Dataset(out / split)}
-    withheld: set[str] = set()
+    held_out = {normalise(r.trace.problem) for split in _HELD_OUT for r in Dataset(out / split)}
 
-    def for_training(split: str) -> Iterator[Trace]:
-        for trace in _traces(settings, split, seed):
-            if trace.problem in held_out:
-                withheld.add(trace.problem)
-            else:
+    def layout(row: Fields, name: str, key: str) -> list[Trace]:
+        injects = settings.inject and key == "train"
+        traces = with_and_without_error(row, name, seed) if injects else traces_in(row, name)
+        if normalise(traces[0].problem) in held_out:
+            raise Dropped("its problem is held out")
+        return traces
+
+    def training(key: str, funnel: Funnel) -> Iterator[Trace]:
+        if key in sources:
+            yield from read_traces(sources[key], funnel, overlap.without(partial(layout, key=key)))
+        elif generated := settings.arithmetic:
+            for trace in arithmetic.generate("train", generated.train, seed, generated.analyses):
+                funnel.rows_in += 1
                 yield trace
 
-    sizes["sft"] = write_dataset(out / "sft", _up_to(settings.sft_samples, for_training("train")))
-    sizes["steps"] = write_steps(out / "steps", for_training("grpo" if settings.grpo else "train"))
+    first, second = Funnel("Data for SFT"), Funnel("Data for the second stage")
+    imitated = _up_to(settings.sft_samples, training("train", first), first)
+    sizes["sft"] = write_dataset(out / "sft", map(Record, imitated))
+    labelled = _labelled(training("stage2" if settings.stage2 else "train", second), second)
+    sizes["steps"] = write_steps(out / "steps", labelled)
     if not sizes["steps"]:
-        source = settings.grpo or settings.train
-        raise InputError(f"{source} has no labelled step outside the held-out problems.")
-    return sizes | {"problems_withheld": len(withheld)}
+        raise InputError(
+            f"{settings.stage2 or settings.train} leaves no step to train on: {second.losses()}."
+        )
+    return sizes | {"funnels": [first.summary(), second.summary()]}
 
 
 def steps_to_imitate(trace: Trace) -> list[int]:
-    known = zip(trace.labels, trace.analyses, strict=True)
-    return [step for step, pair in enumerate(known) if None not in pair]
+    return [step for step in trained_steps(trace) if trace.analyses[step] is not None]
 
 
-def _up_to(samples: int | None, traces: Iterable[Trace]) -> Iterator[Record]:
-    taken = 0
+def _up_to(samples: int | None, traces: Iterable[Trace], funnel: Funnel) -> Iterator[Trace]:
     for trace in traces:
-        if samples and taken >= samples:
-            return
         if steps := steps_to_imitate(trace):
-            taken += len(steps)
-            yield Record(trace)
+            yield funnel.keep(replace(trace, targets=tuple(steps)))
+            if samples and funnel.labels.total() >= samples:
+                return
+        else:
+            funnel.dropped["no step to train on has an analysis"] += 1
 
 
-def _traces(settings: DataSettings, split: str, seed: int) -> Iterable[Trace]:
-    files = settings.files()
-    if split in files:
-        return read_traces(files[split])
-    if "train" in files and split == "validation":
-        # By problem, so that no solution of a validation problem is trained on.
-        threshold = settings.validation_share * 2**63
-        return (t for t in read_traces(files["train"]) if derive_seed(t.problem) < threshold)
-    if "train" in files or not (sizes := settings.arithmetic):
-        return ()
-    if split == "train":
-        return arithmetic.generate(split, sizes.train, seed)
-    return arithmetic.generate(split, getattr(sizes, split), 0)  # the same for every seed
+def _labelled(traces: Iterable[Trace], funnel: Funnel) -> Iterator[Trace]:
+    for trace in traces:
+        if trained_steps(trace):
+            yield funnel.keep(trace)
+        else:
+            funnel.dropped["no step to train on"] += 1
+
+
+def _held_out(settings: DataSettings, sources: dict[str, Source], split: str) -> Iterable[Trace]:
+    """Chosen by problem and the same for every seed."""
+    if split in sources:
+        return read_traces(sources[split])
+    if "train" not in sources:
+        sizes = settings.arithmetic
+        assert sizes
+        return arithmetic.generate(split, getattr(sizes, split), 0, sizes.analyses)
+    if settings.inject:
+        traces = read_traces(sources["train"], layout=partial(with_and_without_error, seed=0))
+        # One solution of each problem, the wrong and the right one in turn.
+        pairs = (
+            p
+            for p in zip(traces, traces, strict=True)
+            if arithmetic.split_of(p[0].problem) == split
+        )
+        chosen = (replace(pair[n % 2], targets=None) for n, pair in enumerate(pairs))
+        return islice(chosen, getattr(settings.inject, split))
+    threshold = settings.validation_share * 2**63
+    traces = read_traces(sources["train"]) if split == "validation" and threshold else iter(())
+    return (trace for trace in traces if derive_seed(normalise(trace.problem)) < threshold)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gprm_jax.data.datasets import Record
-from gprm_jax.generate.generator import Completion, Generator
+from gprm_jax.generate.generator import Completion, LocalGenerator
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.protocol import Protocol, opens_thought
 
@@ -29,7 +29,7 @@ class Group:
 
 
 def sample_groups(
-    generator: Generator,
+    generator: LocalGenerator,
     protocol: Protocol,
     records: Sequence[Record],
     seeds: Sequence[int],
@@ -41,7 +41,7 @@ def sample_groups(
     room = min(generator.max_length, max_length or generator.max_length) - protocol.max_new_tokens
 
     def sample(record: Record, seed: int) -> Task[Group | None]:
-        trace, step = record
+        trace, step = record.trace, record.step
         assert step is not None
         request = protocol.rollout_request(tokenizer, trace, step, size, seed)
         prompt = tokenizer.prompt_ids(request.messages, request.thinking)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_dataset
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import Trace, trained_steps
 from gprm_jax.storage.files import Path, read_versioned, write_versioned
 
 _INDEX_FILE = "labelled_steps.json"
@@ -18,7 +18,7 @@ def write_steps(folder: Path, traces: Iterable[Trace]) -> int:
 
     def records() -> Iterator[Record]:
         for trace in traces:
-            if count := len(trace.labels) - trace.labels.count(None):
+            if count := len(trained_steps(trace)):
                 counts.append(count)
                 yield Record(trace)
 

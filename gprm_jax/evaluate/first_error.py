@@ -1,10 +1,10 @@
 """First-error F1, as ProcessBench defines it, with bootstrap intervals over solutions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from gprm_jax.judge.trace import Judgment, Trace
 from gprm_jax.settings import Settings
@@ -15,6 +15,7 @@ RESAMPLES = 2000
 class EvaluationSettings(Settings):
     limit: PositiveInt | None = None
     untrained: bool = True  # whether to score the starting model as well
+    others: dict[Annotated[str, Field(min_length=1)], str] = Field(default_factory=dict)
     chunk_size: PositiveInt = 512
 
 

@@ -1,14 +1,14 @@
 """Comparing a run's models on its held-out solutions."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from gprm_jax.data.datasets import Record
 from gprm_jax.evaluate.first_error import EvaluationSettings, Outcomes, is_scorable
 from gprm_jax.generate.engine import Engine
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.judge import Judge
+from gprm_jax.judge.judge import Judging
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import Judgment, Trace
 from gprm_jax.storage.chunks import run_in_chunks
@@ -27,17 +27,17 @@ def judge_held_out(
     out: Path,
 ) -> list[Judgment]:
     """Each solution is judged up to its first wrong step: later ones cannot change the score."""
-    judge = Judge(engine, protocol)
+    judging = Judging(engine, protocol)
 
     def judge_chunk(indices: Sequence[int]) -> list[dict[str, Any]]:
         engine.clear()
         chosen = (traces[index] for index in indices)
-        return [judgment.to_dict() for judgment in judge._stream(chosen, stop_at_error=True)]
+        return [judgment.to_dict() for judgment in judging.stream(chosen, stop_at_error=True)]
 
     rows = run_in_chunks(
         f"Evaluating {out.name}", out, len(traces), settings.chunk_size, judge_chunk
     )
-    return [Judgment.from_dict(row) for row in rows]
+    return [Judgment.from_dict(row) for row in rows()]
 
 
 def compare(traces: Sequence[Trace], judgments: dict[str, list[Judgment]]) -> dict[str, Any]:
@@ -49,8 +49,8 @@ def compare(traces: Sequence[Trace], judgments: dict[str, list[Judgment]]) -> di
     last = list(judgments)[-1]
     Health.of(judgments[last]).report()
     report: dict[str, Any] = {"evaluation": scores, "final": scores[last]}
-    if {"sft", "grpo"} <= outcomes.keys():
-        report["grpo_gain"] = outcomes["grpo"].gain_over(outcomes["sft"])
+    for before, name in pairwise(outcomes):
+        report[f"{name}_gain"] = {"over": before, **outcomes[name].gain_over(outcomes[before])}
     judged = [pair for pair in zip(traces, judgments[last], strict=True) if not pair[1].error]
     if judged:
         # Chosen by its label, not by how well it was judged: the first one wrong in its last step.

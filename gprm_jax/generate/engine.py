@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate import programs
-from gprm_jax.generate.generator import Completion, Request
+from gprm_jax.generate.generator import Completion, Request, Usage
 from gprm_jax.generate.pages import prefix_keys
 from gprm_jax.generate.sampling import Sampling
 from gprm_jax.generate.scheduler import NO_FORK, Branch, Job, Scheduler
@@ -58,7 +58,7 @@ class Engine:
         self._replicas = model.mesh.shape["data"]
         self.max_length = min(model.config.context_length, settings.cache_tokens)
         self.concurrency = 2 * settings.slots * self._replicas
-        self.prefilled_tokens = 0
+        self.prefilled_tokens, self.usage = 0, Usage()
         self._table_width = settings.table_width(model.config.context_length)
         self._tickets = itertools.count()
         self._finished: dict[int, list[Completion]] = {}
@@ -164,7 +164,8 @@ class Engine:
                 job = branch.job
                 job.completions[branch.index] = completion
                 if all(job.completions):
-                    self._finished[job.ticket] = list(filter(None, job.completions))
+                    self._finished[job.ticket] = reply = list(filter(None, job.completions))
+                    self.usage.add(len(job.context), sum(len(each.ids) for each in reply))
 
     def _completion(self, branch: Branch) -> Completion | None:
         ids, stops, decode = branch.ids, branch.job.request.stops, self.tokenizer.decode

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from gprm_jax.errors import InputError
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
@@ -26,6 +27,7 @@ class Request:
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     thinking: bool = False
+    alternatives: bool = False  # whether an endpoint should fill in `Completion.tokens`
 
     def __post_init__(self) -> None:
         if min(self.n, self.max_new_tokens) < 1 or not all((*self.stops, *self.continuations)):
@@ -34,18 +36,53 @@ class Request:
             raise InputError("temperature and top_k must be 0 or more, and top_p within (0, 1].")
 
 
+class Token(NamedTuple):
+    text: str
+    alternatives: dict[str, float]  # the likeliest tokens in its place, with log-probabilities
+
+
 @dataclass(frozen=True)
 class Completion:
     text: str  # without the stop token or stop string
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "failed"]
     ids: tuple[int, ...] = ()  # as sampled, with the stop token
     logprobs: tuple[float, ...] = ()  # at the request's temperature, before top-k and top-p
+    tokens: tuple[Token, ...] = ()  # from an endpoint, in place of ids
+    failure: str = ""  # the kind of failure, in a few words
+    detail: str = ""
+
+
+def failure(kind: str, detail: str) -> Completion:
+    return Completion("", "failed", failure=kind, detail=detail)
+
+
+@dataclass
+class Usage:
+    calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    reused_replies: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # of calls, retried or not
+
+    def add(self, prompt_tokens: int, completion_tokens: int) -> None:
+        self.calls += 1
+        self.prompt_tokens += prompt_tokens
+        self.completion_tokens += completion_tokens
+
+    def __str__(self) -> str:
+        failures = "".join(f", {count:,} × {kind}" for kind, count in self.failures.items())
+        return (
+            f"{self.calls:,} calls, {self.prompt_tokens:,} prompt and {self.completion_tokens:,} "
+            f"completion tokens, {self.reused_replies:,} stored replies reused{failures}"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        return vars(self) | {"failures": dict(self.failures)}
 
 
 class Generator(Protocol):
-    tokenizer: ChatTokenizer
-    max_length: int  # of a prompt and its completion, in tokens
     concurrency: int  # how many requests keep it busy
+    usage: Usage
 
     def submit(self, request: Request) -> int:
         """Queue a request and return its ticket."""
@@ -55,6 +92,13 @@ class Generator(Protocol):
 
     def cancel(self, ticket: int) -> None:
         """Drop a request, whatever its state."""
+
+
+class LocalGenerator(Generator, Protocol):
+    """One whose tokens are known, so that it can measure prompts and score continuations."""
+
+    tokenizer: ChatTokenizer
+    max_length: int  # of a prompt and its completion, in tokens
 
 
 def derive_seed(*parts: object) -> int:

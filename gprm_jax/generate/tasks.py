@@ -1,10 +1,11 @@
 """Running many small state machines over one Generator."""
 
 from collections import abc
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from gprm_jax.generate.generator import Completion, Generator, Request
+from gprm_jax.errors import InputError
+from gprm_jax.generate.generator import Completion, Generator, Request, failure
 
 T = TypeVar("T")
 
@@ -19,28 +20,29 @@ _BACKLOG = 8
 class _Running(Generic[T]):
     number: int
     task: Task[T]
-    tickets: list[int] = field(default_factory=list)
-    replies: dict[int, list[Completion]] = field(default_factory=dict)
+    replies: list[list[Completion]] | None = None  # empty where one is still awaited
 
 
-def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Iterator[T]:
+def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generator[T]:
     """Interleave `tasks`, started lazily, and yield their results in their order."""
     pending = iter(tasks)
-    owners: dict[int, _Running[T]] = {}
+    owners: dict[int, tuple[_Running[T], int]] = {}
     results: dict[int, T] = {}
     started = delivered = 0
 
     def advance(running: _Running[T]) -> None:
-        try:
-            replies = [running.replies.pop(ticket) for ticket in running.tickets]
-            requests = running.task.send(replies) if replies else next(running.task)
-        except StopIteration as finished:
-            results[running.number] = finished.value
-            return
-        running.tickets = []
-        for request in requests:
-            running.tickets.append(generator.submit(request))
-            owners[running.tickets[-1]] = running
+        while running.replies is None or all(running.replies):
+            try:
+                requests = running.task.send(running.replies)  # type: ignore[arg-type]
+            except StopIteration as finished:
+                results[running.number] = finished.value
+                return
+            running.replies = [[] for _ in requests]
+            for place, request in enumerate(requests):
+                try:
+                    owners[generator.submit(request)] = running, place
+                except InputError as error:  # one task's trouble, as a server's refusal is
+                    running.replies[place] = [failure("too long", str(error))] * request.n
 
     try:
         while True:
@@ -55,15 +57,31 @@ def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Iterato
                 started += 1
             elif owners:
                 for ticket, completions in generator.receive(owners).items():
-                    running = owners.pop(ticket)
-                    running.replies[ticket] = completions
-                    if len(running.replies) == len(running.tickets):
-                        advance(running)
+                    running, place = owners.pop(ticket)
+                    assert running.replies
+                    running.replies[place] = completions
+                    advance(running)
             else:
                 return
     finally:
         for ticket in owners:
             generator.cancel(ticket)
+
+
+def together(tasks: abc.Sequence[Task[T]]) -> Task[list[T]]:
+    """One task that advances all of `tasks` in step."""
+    results: dict[int, T] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(tasks)))
+    while replies:
+        asked = {}
+        for number, reply in replies.items():
+            try:
+                asked[number] = tasks[number].send(reply)
+            except StopIteration as finished:
+                results[number] = finished.value
+        answers = iter((yield [request for requests in asked.values() for request in requests]))
+        replies = {number: [next(answers) for _ in requests] for number, requests in asked.items()}
+    return [results[number] for number in range(len(tasks))]
 
 
 def complete(generator: Generator, requests: abc.Iterable[Request]) -> list[list[Completion]]:

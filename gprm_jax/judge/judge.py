@@ -2,18 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
-from gprm_jax.generate.engine import Engine, EngineSettings
-from gprm_jax.generate.generator import Generator, Request, derive_seed
+from gprm_jax.generate.generator import Generator, LocalGenerator, Request, derive_seed
 from gprm_jax.generate.tasks import Task, run_tasks
-from gprm_jax.judge import scoring
+from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.protocol import Protocol, read_changes
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.remote_scoring import NoVerdict, RemoteScoring
+from gprm_jax.judge.scoring import TokenScoring, average
 from gprm_jax.judge.trace import Judgment, StepJudgment, Trace
-from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.storage.files import PathLike
 
@@ -25,15 +24,7 @@ class Judge:
     """
 
     def __init__(self, generator: Generator, protocol: Protocol, seed: int = 0) -> None:
-        protocol.check_supported(generator.tokenizer)
-        self._generator, self._protocol, self._seed = generator, protocol, seed
-        reserved = protocol.max_new_tokens + scoring.tokens_to_score(protocol, generator.tokenizer)
-        self._prompt_room = generator.max_length - reserved
-        if self._prompt_room <= 0:
-            raise InputError(
-                f"max_new_tokens={protocol.max_new_tokens} leaves no room for a prompt in the "
-                f"{generator.max_length} tokens that the model's context and the cache allow."
-            )
+        self._judging = Judging(generator, protocol, seed)
 
     @classmethod
     def from_pretrained(
@@ -47,133 +38,114 @@ class Judge:
         dtype: str = "auto",
         cache_tokens: int | None = None,
     ) -> Self:
-        """Load a hub id, a Hugging Face folder, an Orbax folder or a run folder.
+        """Load a hub id, a model folder or a run folder, or connect to `https://host/v1#model`.
 
-        `protocol` changes the protocol saved with the model. It is "paper", "trace-first", a
-        mapping or YAML file of protocol keys, or a `.jinja` template.
+        `protocol` changes the protocol saved with the model. It is "paper", "trace-first",
+        "r-prm", a mapping or YAML file of protocol keys, or a `.jinja` template.
         """
-        sizes = engine_sizes(cache_tokens)
-        stored = StoredModel(model)
-        chosen = protocol_for(stored, protocol_changes(protocol, samples, max_new_tokens))
-        return cls(Engine.load(stored, dtype, sizes), chosen, seed)
+        choice = JudgeChoice(model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens)
+        return cls(choice.start(), choice.protocol, seed)
 
     def __call__(self, problem: str, steps: Sequence[str] | str) -> Judgment:
         """Judge one solution, given as a list of steps or as one text."""
-        [judgment] = self.batch([Trace(problem, steps)])
-        if judgment.error:
-            raise InputError(judgment.error)
+        judging = self._judging
+        [judgment] = run_tasks(judging.generator, [judging.solution(Trace(problem, steps))])
+        Health.of([judgment]).report()
         return judgment
 
     def batch(self, traces: Iterable[Trace | Mapping[str, Any]]) -> Iterator[Judgment]:
         """Stream judgments in input order. One that fails has `error` set, and the rest go on."""
         health = Health()
-        for judgment in self._stream(traces):
+        for judgment in self._judging.stream(traces):
             health.add(judgment)
             yield judgment
         health.report()
 
-    def _stream(
+
+class Judging:
+    """What is behind `Judge`: tasks over one generator, for the rest of the package to combine."""
+
+    def __init__(self, generator: Generator, protocol: Protocol, seed: int = 0) -> None:
+        self.generator, self.protocol, self.seed = generator, protocol, seed
+        self.scoring = (
+            TokenScoring(cast(LocalGenerator, generator), protocol)
+            if hasattr(generator, "tokenizer")
+            else RemoteScoring(protocol)
+        )
+
+    def stream(
         self, traces: Iterable[Trace | Mapping[str, Any]], stop_at_error: bool = False
     ) -> Iterator[Judgment]:
-        return run_tasks(self._generator, (self._judge(trace, stop_at_error) for trace in traces))
+        return run_tasks(self.generator, (self.row(trace, stop_at_error) for trace in traces))
 
-    def _judge(self, given: Trace | Mapping[str, Any], stop_at_error: bool) -> Task[Judgment]:
+    def row(self, given: Trace | Mapping[str, Any], stop_at_error: bool) -> Task[Judgment]:
+        """As `solution`, but a failure is a result."""
         if not isinstance(given, Trace | Mapping):
             raise InputError(f"Expected a Trace or a mapping, got {type(given).__name__}.")
         name = given.id if isinstance(given, Trace) else str(given.get("id", ""))
-        steps: list[StepJudgment] = []
         try:
             trace = given if isinstance(given, Trace) else Trace.from_dict(given)
-            # The last step's prompt cannot be shortened: fail before paying for the others.
-            self._fit(trace, len(trace.steps) - 1, [True] * len(trace.steps))
-            for _ in trace.steps:
-                steps.append((yield from self._judge_step(trace, [s.correct for s in steps])))
-                if stop_at_error and not steps[-1].correct:
-                    break
-        except InputError as error:
+            return (yield from self.solution(trace, stop_at_error))
+        except (InputError, NoVerdict) as error:
             return Judgment(id=name, error=str(error))
-        return Judgment(id=name, steps=tuple(steps))
 
-    def _judge_step(self, trace: Trace, verdicts: list[bool]) -> Task[StepJudgment]:
-        protocol, step = self._protocol, len(verdicts)
-        messages, future_dropped = self._fit(trace, step, verdicts)
+    def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
+        # The last step's prompt cannot be shortened: fail before paying for the others.
+        self.fit(trace, len(trace.steps) - 1, [True] * len(trace.steps))
+        steps: list[StepJudgment] = []
+        for _ in trace.steps:
+            steps.append((yield from self.step(trace, [step.correct for step in steps])))
+            if stop_at_error and not steps[-1].correct:
+                break
+        return Judgment(id=trace.id, steps=tuple(steps))
+
+    def step(self, trace: Trace, verdicts: Sequence[bool | None]) -> Task[StepJudgment]:
+        """Judge the step that follows those with `verdicts`."""
+        protocol, step = self.protocol, len(verdicts)
+        messages, future_dropped = self.fit(trace, step, verdicts)
         temperature = protocol.temperature
         request = Request(
             messages,
             n=protocol.samples,
-            seed=derive_seed(self._seed, trace.problem, trace.steps, step),
+            seed=derive_seed(self.seed, trace.problem, trace.steps, step),
             max_new_tokens=protocol.max_new_tokens,
             temperature=float(protocol.samples > 1) if temperature is None else temperature,
             thinking=protocol.thinking,
+            alternatives=True,
         )
         [answers] = yield [request]
-        tokenizer = self._generator.tokenizer
-        to_score = [scoring.scoring_request(protocol, tokenizer, request, a) for a in answers]
-        scored = yield [request for request, _ in to_score]
-        odds = [scoring.log_odds(pair) for pair in scored]
-        p_correct, log_odds = scoring.average(odds)
+        scores = yield from self.scoring.score(request, answers)
+        odds = [score.log_odds for score in scores]
+        p_correct, log_odds = average(odds)
         correct = p_correct >= protocol.threshold
         most_in_favour = odds.index(max(odds) if correct else min(odds))
         return StepJudgment(
             correct=correct,
             p_correct=p_correct,
             analysis=answers[most_in_favour].text,
-            forced=any(forced for _, forced in to_score),
+            forced=any(score.forced for score in scores),
             log_odds=log_odds,
             cut_off=any(answer.finish_reason == "length" for answer in answers),
             future_dropped=future_dropped,
         )
 
-    def _fit(
-        self, trace: Trace, step: int, verdicts: list[bool]
+    def fit(
+        self, trace: Trace, step: int, verdicts: Sequence[bool | None]
     ) -> tuple[tuple[Message, ...], int]:
         """The prompt, less as few of the solution's last steps as the context demands."""
-        protocol, tokenizer = self._protocol, self._generator.tokenizer
+        protocol, excess = self.protocol, self.scoring.excess
 
         def without(dropped: int) -> tuple[Message, ...]:
-            return protocol.messages(trace, step, verdicts, tokenizer.added_tokens, dropped)
+            return protocol.messages(trace, step, verdicts, self.scoring.added_tokens, dropped)
 
-        def length(messages: tuple[Message, ...]) -> int:
-            return len(tokenizer.prompt_ids(messages, protocol.thinking))
-
-        if length(whole := without(0)) <= self._prompt_room:
+        if excess(whole := without(0)) <= 0:
             return whole, 0
         later = len(trace.steps) - step - 1
-        dropped = bisect_left(
-            range(later + 1), True, key=lambda count: length(without(count)) <= self._prompt_room
-        )
+        dropped = bisect_left(range(later + 1), True, key=lambda n: excess(without(n)) <= 0)
         if dropped > later:
             raise InputError(
-                f"Too long: the prompt for step {step + 1} has {length(without(later))} tokens "
-                f"without any later step, and only {self._prompt_room} fit beside "
+                f"Too long: without any later step, the prompt for step {step + 1} still has "
+                f"{excess(without(later))} tokens more than fit beside "
                 f"max_new_tokens={protocol.max_new_tokens} in the model's context and the cache."
             )
         return without(dropped), dropped
-
-
-def protocol_changes(
-    choice: PathLike | Mapping[str, Any] | None, samples: int | None, max_new_tokens: int | None
-) -> dict[str, Any]:
-    return read_changes(choice) | _given(samples=samples, max_new_tokens=max_new_tokens)
-
-
-def protocol_for(
-    model: StoredModel | None, changes: Mapping[str, Any], warn_if_unsaved: bool = True
-) -> Protocol:
-    """The model's saved protocol, or else the default, with the caller's changes."""
-    saved = Protocol.saved_with(model) if model else None
-    protocol = (saved or Protocol()).changed(changes)
-    if model and warn_if_unsaved and saved is None and "template" not in changes:
-        warn(
-            f"{model.name} has no saved judging protocol, so the default prompt is used. "
-            "Its wording may differ from what the model was trained on."
-        )
-    return protocol
-
-
-def engine_sizes(cache_tokens: int | None) -> EngineSettings:
-    return EngineSettings.parse(_given(cache_tokens=cache_tokens), "")
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}

@@ -17,18 +17,25 @@ class Verdict(NamedTuple):
     end: int
 
 
-def find_verdict(text: str, correct: str, incorrect: str, in_thought: bool) -> Verdict | None:
+class Wording(NamedTuple):
+    heading: str
+    correct: str
+    incorrect: str
+
+
+def find_verdict(text: str, wording: Wording, in_thought: bool = False) -> Verdict | None:
     """The last verdict outside `<think>`. `in_thought` says that the prompt has opened one."""
     verdict = None
     thought_start_seen = False
-    for match in _scanner(correct, incorrect).finditer(text):
+    for match in _scanner(wording).finditer(text):
         if match[0] == THINK:
             in_thought = thought_start_seen = True
         elif match[0] == END_THINK:
             verdict = verdict if thought_start_seen else None
             in_thought = False
         elif not in_thought:
-            verdict = Verdict(match["correct"] is not None, *match.span())
+            side = "incorrect" if match["correct"] is None else "correct"
+            verdict = Verdict(side == "correct", *match.span(side))
     return verdict
 
 
@@ -36,26 +43,30 @@ def ends_in_thought(text: str) -> bool:
     return text.rfind(THINK) > text.rfind(END_THINK)
 
 
-def make_inert(text: str, verdicts: tuple[str, ...], added_tokens: tuple[str, ...]) -> str:
+def make_inert(text: str, wording: Wording, added_tokens: tuple[str, ...]) -> str:
     """Put a dot after the first character of each marker: `[·CORRECT]`, `<·|im_end|>`."""
-    return _marker_starts(verdicts, added_tokens).sub(r"\g<0>·", text)
+    return _marker_starts(wording, added_tokens).sub(r"\g<0>·", text)
 
 
-def _spellings(verdict: str) -> str:
-    """A verdict as it is, or with bold type just inside its brackets."""
+def _spellings(wording: Wording, side: str) -> str:
+    """A bracketed verdict counts anywhere; a plain word such as Yes only after its heading."""
+    verdict = getattr(wording, side)
     if verdict[0] + verdict[-1] == "[]":
-        return rf"\[\*{{0,2}}{re.escape(verdict[1:-1])}\*{{0,2}}\]"
-    return rf"(?<!\w){re.escape(verdict)}(?!\w)"
+        return rf"(?P<{side}>\[\*{{0,2}}{re.escape(verdict[1:-1])}\*{{0,2}}\])"
+    before = rf"{re.escape(wording.heading)}[\s*]{{0,8}}" if wording.heading else r"(?<!\w)"
+    return rf"{before}(?P<{side}>{re.escape(verdict)})(?!\w)"
+
+
+def _either_verdict(wording: Wording) -> str:
+    return f"{_spellings(wording, 'incorrect')}|{_spellings(wording, 'correct')}"
 
 
 @cache
-def _scanner(correct: str, incorrect: str) -> re.Pattern[str]:
-    return re.compile(
-        f"{THINK}|{END_THINK}|{_spellings(incorrect)}|(?P<correct>{_spellings(correct)})"
-    )
+def _scanner(wording: Wording) -> re.Pattern[str]:
+    return re.compile(f"{THINK}|{END_THINK}|{_either_verdict(wording)}")
 
 
 @cache
-def _marker_starts(verdicts: Sequence[str], added_tokens: Sequence[str]) -> re.Pattern[str]:
+def _marker_starts(wording: Wording, added_tokens: Sequence[str]) -> re.Pattern[str]:
     tokens = [re.escape(token) for token in added_tokens if len(token.strip()) > 1]
-    return re.compile(f"(?={'|'.join([_CONTROL_TOKENS, *map(_spellings, verdicts), *tokens])}).")
+    return re.compile(f"(?={'|'.join([_CONTROL_TOKENS, _either_verdict(wording), *tokens])}).")

@@ -27,7 +27,6 @@ from gprm_jax.storage.files import (
 )
 
 PROTOCOL_FILE = "gprm_protocol.json"
-LAYOUTS = ("paper", "trace-first")
 
 # Switch: heading and question.
 ANALYSES = {
@@ -40,6 +39,29 @@ ANALYSES = {
     "goal_alignment": ("Goal alignment:", "Does it work towards what the problem asks?"),
 }
 
+_R_PRM_ANALYSES = {
+    "Earlier steps:": "What have they established?",
+    "Aim:": "What does this step set out to do?",
+    "Inputs:": "Where does each value or fact that it uses come from?",
+    "Consistency:": "Does it agree with the problem and the earlier steps?",
+    "Calculation:": "Work it out again. Is the result the same?",
+}
+
+# What `--protocol NAME` changes.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {"layout": "paper"},
+    "trace-first": {"layout": "trace-first"},
+    "r-prm": {
+        "history": False,
+        "future": False,
+        "analyses": [{"heading": h, "question": q} for h, q in _R_PRM_ANALYSES.items()],
+        "verdict_heading": "Correct:",
+        "correct": "Yes",
+        "incorrect": "No",
+        "samples": 4,
+    },
+}
+
 Marker = Annotated[str, Field(pattern=r"^\S.*\S$")]
 
 
@@ -47,9 +69,15 @@ def _default_template() -> str:
     return (resources.files(__package__) / "prompt.jinja").read_text(encoding="utf-8")
 
 
+class Analysis(Settings):
+    heading: Marker
+    question: str
+
+
 class Protocol(Settings):
     template: str = Field(default_factory=_default_template)
     system: str | None = None
+    domain: str = ""  # what the solutions are, and what counts as an error in them
     layout: Literal["paper", "trace-first"] = "paper"
     history: bool = True
     future: bool = True
@@ -57,6 +85,7 @@ class Protocol(Settings):
     look_ahead: bool = True
     self_check: bool = True
     goal_alignment: bool = True
+    analyses: list[Analysis] | None = None  # in place of the four above
     thinking: bool = False
     verdict_heading: str = "Verdict:"
     correct: Marker = "[CORRECT]"
@@ -70,6 +99,8 @@ class Protocol(Settings):
     def _try_template(self) -> Self:
         if self.correct == self.incorrect:
             raise ValueError("correct and incorrect must differ")
+        if self.analyses is not None and not all(getattr(self, name) for name in ANALYSES):
+            raise ValueError(f"with analyses of its own, {', '.join(ANALYSES)} have no effect")
         trace = Trace("p", ["a", "b", "c"])
         try:
             prompts = {self.messages(trace, step, [True, False], ()) for step in range(3)}
@@ -101,6 +132,17 @@ class Protocol(Settings):
         if self.thinking and not tokenizer.can_think:
             raise InputError("protocol: thinking is on, but this model has no thinking mode.")
 
+    @property
+    def wording(self) -> markers.Wording:
+        return markers.Wording(self.verdict_heading, self.correct, self.incorrect)
+
+    @property
+    def questions(self) -> dict[str, str]:
+        """The analyses to write, by their headings."""
+        if self.analyses is not None:
+            return {analysis.heading: analysis.question for analysis in self.analyses}
+        return dict(pair for switch, pair in ANALYSES.items() if getattr(self, switch))
+
     def messages(
         self,
         trace: Trace,
@@ -115,21 +157,18 @@ class Protocol(Settings):
         steps = [
             {
                 "number": index + 1,
-                "text": self._inert(text, added_tokens),
+                "text": self.inert(text, added_tokens),
                 "verdict": None if known.get(index) is None else self.marker(bool(known[index])),
             }
             for index, text in enumerate(trace.steps[:shown])
         ]
         prompt = _compile(self.template).render(
-            problem=self._inert(trace.problem, added_tokens),
+            problem=self.inert(trace.problem, added_tokens),
             earlier=steps[:step],
             current=steps[step],
             later=steps[step + 1 :],
-            analyses=[
-                {"heading": heading, "question": question}
-                for switch, (heading, question) in ANALYSES.items()
-                if getattr(self, switch)
-            ],
+            analyses=[{"heading": h, "question": q} for h, q in self.questions.items()],
+            domain=self.domain,
             layout=self.layout,
             verdict_heading=self.verdict_heading,
             correct=self.correct,
@@ -149,28 +188,33 @@ class Protocol(Settings):
 
     def answer(self, analysis: str, correct: bool, added_tokens: tuple[str, ...]) -> str:
         """The text to train on: the analyses that are switched on, then the verdict."""
-        ending = (
-            rf"({re.escape(self.verdict_heading)})?[\s*]*{re.escape(self.marker(correct))}[\s*.]*\Z"
-        )
-        analysis = re.sub(ending, "", analysis)
+        last = markers.find_verdict(analysis, self.wording)
+        if last and last.correct == correct and not analysis[last.end :].strip("*. \t\r\n"):
+            analysis = self.before_verdict(analysis, last)
         headings = "|".join(re.escape(heading) for heading, _ in ANALYSES.values())
         off = tuple(heading for name, (heading, _) in ANALYSES.items() if not getattr(self, name))
         parts = re.split(rf"(?m)^(?=[#* ]*(?:{headings}))", analysis)
         kept = "".join(part for part in parts if not part.lstrip("#* ").startswith(off))
-        verdict_line = f"{self.verdict_heading} {self.marker(correct)}".strip()
-        return f"{self._inert(kept.strip(), added_tokens)}\n{verdict_line}".lstrip()
+        return f"{self.inert(kept.strip(), added_tokens)}\n{self.verdict_line(correct)}".lstrip()
+
+    def before_verdict(self, text: str, verdict: markers.Verdict) -> str:
+        edges = "#* \t\r\n"
+        return text[: verdict.start].rstrip(edges).removesuffix(self.verdict_heading).rstrip(edges)
+
+    def verdict_line(self, correct: bool) -> str:
+        return f"{self.verdict_heading} {self.marker(correct)}".strip()
 
     def verdict(self, completion: Completion, in_thought: bool = False) -> markers.Verdict | None:
         """The verdict that the model wrote. An answer that was cut off has none."""
         if completion.finish_reason != "stop":
             return None
-        return markers.find_verdict(completion.text, self.correct, self.incorrect, in_thought)
+        return markers.find_verdict(completion.text, self.wording, in_thought)
 
     def marker(self, correct: bool) -> str:
         return self.correct if correct else self.incorrect
 
-    def _inert(self, text: str, added_tokens: tuple[str, ...]) -> str:
-        return markers.make_inert(text, (self.correct, self.incorrect), added_tokens)
+    def inert(self, text: str, added_tokens: tuple[str, ...]) -> str:
+        return markers.make_inert(text, self.wording, added_tokens)
 
 
 def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
@@ -180,15 +224,15 @@ def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
 
 
 def read_changes(choice: PathLike | Mapping[str, Any] | None) -> dict[str, Any]:
-    """The keys that `choice` sets: a layout's name, a YAML or JSON file, or a `.jinja` template."""
+    """The keys that `choice` sets: a preset's name, a YAML or JSON file, or a `.jinja` template."""
     if choice is None or isinstance(choice, Mapping):
         return dict(choice or {})
-    if choice in LAYOUTS:
-        return {"layout": choice}
+    if isinstance(choice, str) and choice in PRESETS:
+        return dict(PRESETS[choice])
     path = as_path(choice)
     if not path.exists():
         raise InputError(
-            f"The protocol {choice} is neither a file nor one of {', '.join(LAYOUTS)}."
+            f"The protocol {choice} is neither a file nor one of {', '.join(PRESETS)}."
         )
     if path.suffix in (".jinja", ".j2", ".txt"):
         return {"template": read_text(path)}

@@ -1,58 +1,85 @@
-"""From a written answer to the probability that the step is correct."""
+"""From written answers to the probability that the step is correct, with a local model."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from gprm_jax.generate.generator import Completion, Request
+from gprm_jax.errors import InputError
+from gprm_jax.generate.generator import Completion, LocalGenerator, Request
+from gprm_jax.generate.tasks import Task
 from gprm_jax.judge import markers
 from gprm_jax.judge.protocol import Protocol, opens_thought
-from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.model.tokenizer import Message
 
 # Tokens for what may stand between an answer and its verdict, such as the end of a thought.
 _SLACK = 8
 
 
-def tokens_to_score(protocol: Protocol, tokenizer: ChatTokenizer) -> int:
-    """The room that scoring needs after the longest answer."""
-    lines = (f"\n{protocol.verdict_heading} {protocol.marker(side)}" for side in (True, False))
-    return max(len(tokenizer.encode(line)) for line in lines) + _SLACK
+class Score(NamedTuple):
+    """Of one answer. A plain vote has infinite log-odds."""
+
+    log_odds: float
+    forced: bool
 
 
-def scoring_request(
-    protocol: Protocol, tokenizer: ChatTokenizer, asked: Request, answer: Completion
-) -> tuple[Request, bool]:
-    """A request to score both verdicts after `answer`'s own ids, and whether it forces one."""
-    ids = answer.ids[:-1] if answer.ids[-1] in tokenizer.stop_ids else answer.ids
-    text, in_thought = answer.text, opens_thought(tokenizer, asked)
+class TokenScoring:
+    """Both verdicts are scored after each answer's own ids."""
 
-    def reach(count: int) -> int:
-        return len(tokenizer.decode(ids[:count]))
+    def __init__(self, generator: LocalGenerator, protocol: Protocol) -> None:
+        self._protocol, self._tokenizer = protocol, generator.tokenizer
+        protocol.check_supported(self._tokenizer)
+        self.added_tokens = self._tokenizer.added_tokens
+        lines = (f"\n{protocol.verdict_line(side)}" for side in (True, False))
+        to_score = max(len(self._tokenizer.encode(line)) for line in lines) + _SLACK
+        self._room = generator.max_length - protocol.max_new_tokens - to_score
+        if self._room <= 0:
+            raise InputError(
+                f"max_new_tokens={protocol.max_new_tokens} leaves no room for a prompt in the "
+                f"{generator.max_length} tokens that the model's context and the cache allow."
+            )
 
-    if verdict := protocol.verdict(answer, in_thought):
-        # The tokens at a verdict's edges may hold more, as " [" and "]**" do. Both get it.
-        first = bisect_left(range(len(ids) + 1), verdict.start + 1, key=reach) - 1
-        last = bisect_left(range(len(ids) + 1), verdict.end, key=reach)
-        before, after = text[reach(first) : verdict.start], text[verdict.end : reach(last)]
-        ids, text = ids[:first], text[: reach(first)]
-    else:
-        thinking = markers.ends_in_thought(markers.THINK * in_thought + text)
-        lead = f"\n{markers.END_THINK}\n" * thinking + f"\n{protocol.verdict_heading}"
-        ids, text = (*ids, *tokenizer.encode(lead)), text + lead
-        before, after = " " * bool(protocol.verdict_heading), ""
-    both = tuple(before + protocol.marker(side) + after for side in (True, False))
-    return replace(asked, prefix=text, prefix_ids=ids, continuations=both), verdict is None
+    def excess(self, messages: tuple[Message, ...]) -> int:
+        """By how many tokens a prompt is too long."""
+        return len(self._tokenizer.prompt_ids(messages, self._protocol.thinking)) - self._room
 
+    def score(self, asked: Request, answers: Sequence[Completion]) -> Task[list[Score]]:
+        requests, forced = zip(*(self._request(asked, a) for a in answers), strict=True)
+        scored = yield list(requests)
+        odds = (sum(correct.logprobs) - sum(incorrect.logprobs) for correct, incorrect in scored)
+        return list(map(Score, odds, forced))
 
-def log_odds(scored: Sequence[Completion]) -> float:
-    correct, incorrect = scored
-    return sum(correct.logprobs) - sum(incorrect.logprobs)
+    def _request(self, asked: Request, answer: Completion) -> tuple[Request, bool]:
+        protocol, tokenizer = self._protocol, self._tokenizer
+        ids = answer.ids[:-1] if answer.ids[-1] in tokenizer.stop_ids else answer.ids
+        text, in_thought = answer.text, opens_thought(tokenizer, asked)
+
+        def reach(count: int) -> int:
+            return len(tokenizer.decode(ids[:count]))
+
+        if verdict := protocol.verdict(answer, in_thought):
+            # The tokens at a verdict's edges may hold more, as " [" and "]**" do. Both get it.
+            first = bisect_left(range(len(ids) + 1), verdict.start + 1, key=reach) - 1
+            last = bisect_left(range(len(ids) + 1), verdict.end, key=reach)
+            before, after = text[reach(first) : verdict.start], text[verdict.end : reach(last)]
+            ids, text = ids[:first], text[: reach(first)]
+        else:
+            thinking = markers.ends_in_thought(markers.THINK * in_thought + text)
+            lead = f"\n{markers.END_THINK}\n" * thinking + f"\n{protocol.verdict_heading}"
+            ids, text = (*ids, *tokenizer.encode(lead)), text + lead
+            before, after = " " * bool(protocol.verdict_heading), ""
+        both = tuple(before + protocol.marker(side) + after for side in (True, False))
+        return replace(asked, prefix=text, prefix_ids=ids, continuations=both), verdict is None
 
 
 def average(sample_log_odds: Sequence[float]) -> tuple[float, float]:
     """The mean probability of the samples, and its log-odds, exact even where it rounds to 1."""
     odds = np.array(sample_log_odds)
     log_yes, log_no = (np.logaddexp.reduce(-np.logaddexp(0, x)) for x in (-odds, odds))
-    return float(np.exp(log_yes - np.logaddexp(log_yes, log_no))), float(log_yes - log_no)
+    p_correct = float(np.exp(log_yes - np.logaddexp(log_yes, log_no)))
+    if np.isinf(odds).all():  # half a vote for each side keeps a unanimous result finite
+        yes = int((odds > 0).sum())
+        return yes / len(odds), float(np.log((yes + 0.5) / (len(odds) - yes + 0.5)))
+    return p_correct, float(log_yes - log_no)

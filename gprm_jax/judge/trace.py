@@ -6,20 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from gprm_jax.errors import InputError
+from gprm_jax.judge.splitting import split_steps
 
-# Blank lines inside code or display maths do not end a step.
-_BLOCK_OR_BREAK = re.compile(r"```.*?```|\$\$.*?\$\$|\\\[.*?\\\]|(?P<break>\n\s*\n)", re.DOTALL)
-
-
-def split_steps(solution: str) -> list[str]:
-    """Split at blank lines or, where there are none, at line ends."""
-    solution = solution.replace("\r\n", "\n").strip()
-    for pattern in (_BLOCK_OR_BREAK.pattern, _BLOCK_OR_BREAK.pattern.replace(r"\n\s*\n", r"\n")):
-        cuts = [m.start() for m in re.finditer(pattern, solution, re.DOTALL) if m["break"]]
-        if cuts:
-            break
-    pieces = (solution[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-    return [piece.strip() for piece in pieces if piece.strip()]
+NOTES = ("source", "error_kind", "labelled_by", "analysed_by")
 
 
 @dataclass(frozen=True, init=False)
@@ -31,7 +20,11 @@ class Trace:
     id: str
     labels: tuple[bool | None, ...]
     analyses: tuple[str | None, ...]
+    targets: tuple[int, ...] | None  # the steps to train on; by default all with a label
     source: str | None
+    error_kind: str | None
+    labelled_by: str | None
+    analysed_by: str | None
 
     def __init__(
         self,
@@ -41,22 +34,37 @@ class Trace:
         id: str = "",
         labels: Sequence[bool | None] | None = None,
         analyses: Sequence[str | None] | None = None,
+        targets: Sequence[int] | None = None,
         source: str | None = None,
+        error_kind: str | None = None,
+        labelled_by: str | None = None,
+        analysed_by: str | None = None,
     ) -> None:
         steps = split_steps(steps) if isinstance(steps, str) else steps
         if not _is_text(problem) or not problem.strip():
             raise InputError("'problem' must be text that is not empty.")
         if not isinstance(steps, Sequence) or not steps or not all(map(_is_text, steps)):
             raise InputError("'steps' must be a list of texts, or one text, and not be empty.")
-        if not _is_text(id) or not (source is None or _is_text(source)):
-            raise InputError("'id' and 'source' must be text.")
+        notes = dict(zip(NOTES, (source, error_kind, labelled_by, analysed_by), strict=True))
+        for name, value in [("id", id), *notes.items()]:
+            if not (_is_text(value) or (value is None and name != "id")):
+                raise InputError(f"'{name}' must be text.")
+        known = _per_step("labels", labels, len(steps), bool, "true, false")
+        if targets is not None and not (
+            isinstance(targets, list | tuple)
+            and all(
+                type(i) is int and 0 <= i < len(known) and known[i] is not None for i in targets
+            )
+        ):
+            raise InputError("'targets' must list the 0-based indices of labelled steps.")
         vars(self).update(
             problem=problem,
             steps=tuple(steps),
             id=id,
-            labels=_per_step("labels", labels, len(steps), bool, "true, false"),
+            labels=known,
             analyses=_per_step("analyses", analyses, len(steps), str, "text"),
-            source=source,
+            targets=None if targets is None else tuple(sorted(set(targets))),
+            **notes,
         )
 
     @property
@@ -64,14 +72,29 @@ class Trace:
         """The first step labelled wrong."""
         return self.labels.index(False) if False in self.labels else None
 
+    def to_dict(self) -> dict[str, Any]:
+        """A row of a trace file, without the fields that say nothing."""
+        row = {"id": self.id} | vars(self)
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in row.items()
+            if value is not None and value != (None,) * len(self.steps)
+        }
+
     @classmethod
     def from_dict(cls, row: Mapping[str, Any]) -> Self:
         for name in ("problem", "steps"):
             if name not in row:
                 raise InputError(f"'{name}' is missing; the fields are {list(row)}.")
-        optional = {name: row.get(name) for name in ("labels", "analyses", "source")}
+        optional = {name: row.get(name) for name in ("labels", "analyses", "targets", *NOTES)}
         name = "" if row.get("id") is None else str(row["id"])
         return cls(row["problem"], row["steps"], id=name, **optional)
+
+
+def trained_steps(trace: Trace) -> Sequence[int]:
+    if trace.targets is not None:
+        return trace.targets
+    return [step for step, label in enumerate(trace.labels) if label is not None]
 
 
 def _is_text(value: Any) -> bool:

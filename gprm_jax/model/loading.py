@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import tempfile
 from fnmatch import fnmatch
 from functools import cached_property
@@ -32,6 +31,7 @@ from gprm_jax.storage.files import (
     sampled_bytes,
     scratch_folder,
 )
+from gprm_jax.storage.hub import asking_hub, is_hub_id
 
 MODEL_MARKER = "gprm_model.json"
 RUN_MARKER = "run.json"
@@ -195,20 +195,14 @@ def _locate(path: Path) -> tuple[Path, Path | None]:
     is_run = (path / RUN_MARKER).exists()
     if not is_run and not (path / MODEL_MARKER).exists():
         return path, None
-    for folder in [path / "grpo", path / "sft"] if is_run else [path]:
+    for folder in [path / "grpo", path / "dpo", path / "sft"] if is_run else [path]:
         if steps := checkpoints.committed_steps(folder / CHECKPOINTS):
             return folder, folder / CHECKPOINTS / str(steps[-1])
     raise InputError(f"{path} holds no finished checkpoint yet.")
 
 
 def _download(name: str, patterns: tuple[str, ...]) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or os.path.isdir(os.path.dirname(name)):
+    if not is_hub_id(name):
         raise InputError(f"The model {name} does not exist.")
-    try:
+    with asking_hub(name):
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub client passes on the errors of its HTTP library
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise InputError(
-            f"{name} is not a folder here, and could not be fetched from the Hugging Face hub "
-            f"({reason}). Check the name and the connection; a gated model needs HF_TOKEN."
-        ) from None

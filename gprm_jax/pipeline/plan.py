@@ -1,6 +1,5 @@
 """Whether a recipe fits a TPU slice, and roughly what it will cost there."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from gprm_jax.console import say
@@ -27,11 +26,12 @@ ASSUMPTIONS = (
 
 
 def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
+    recipe.require_trainable()
     given = StoredModel(recipe.model) if recipe.model else None
     config = recipe.architecture(given).with_lora(recipe.lora)
     devices = tpu.devices()
     chip, hbm = CHIPS[devices[0].device_kind], devices[0].device_memory_bytes_limit
-    sizer = _sizer(recipe, config, devices)
+    sizer = _sizer(recipe, config, tpu)
     stages: dict[str, dict[str, Any]] = {}
     for name, footprint in _stages(recipe, sizer).items():
         resident = sum(footprint.resident.values())
@@ -60,13 +60,14 @@ def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
     return result if result["fits"] else result | {"advice": _advice(recipe, config, tpu, result)}
 
 
-def _sizer(recipe: Recipe, config: ModelConfig, devices: Sequence[Any]) -> Footprints:
-    mesh = training_mesh(recipe.mesh, config, devices)
-    return Footprints(config, mesh, compute_dtype(recipe.dtype, mesh))
+def _sizer(recipe: Recipe, config: ModelConfig, tpu: Slice) -> Footprints:
+    mesh = training_mesh(recipe.mesh, config, tpu.devices())
+    return Footprints(config, mesh, compute_dtype(recipe.dtype, mesh), tpu.one_host())
 
 
 def _stages(recipe: Recipe, sizer: Footprints) -> dict[str, Footprint]:
     stages = {"sft": sizer.sft(recipe.sft)} if recipe.sft else {}
+    stages |= {"dpo": sizer.dpo(recipe.dpo)} if recipe.dpo else {}
     stages |= {"grpo": sizer.grpo(recipe.grpo)} if recipe.grpo else {}
     return stages | {"decode": sizer.decode(recipe.engine, recipe.grpo)}
 
@@ -81,6 +82,9 @@ def _costs(
         flops = _tree_flops(sizer.config, 1) * STEPS_PER_SOLUTION * sft.batch_size
         samples = recipe.data.sft_samples
         costs["sft"] = _cost(flops, flops / rate, sft, samples and samples // STEPS_PER_SOLUTION)
+    if dpo := recipe.dpo:  # two forward passes come before the update
+        flops = _tree_flops(sizer.config, 2) * dpo.batch_size * (1 + 2 / 3)
+        costs["dpo"] = _cost(flops, flops / rate, dpo, recipe.pairs.keep)
     if grpo := recipe.grpo:
         one_pass = _tree_flops(sizer.config, grpo.group_size) * grpo.batch_size
         flops = one_pass * (grpo.updates_per_rollout + bool(grpo.kl_weight) / 3)
@@ -127,7 +131,7 @@ def _advice(recipe: Recipe, config: ModelConfig, tpu: Slice, result: dict[str, A
     remedies = []
     for larger in tpu.larger():
         try:
-            footprints = _stages(recipe, _sizer(recipe, config, larger.devices()))
+            footprints = _stages(recipe, _sizer(recipe, config, larger))
         except InputError:  # the recipe's mesh does not suit that slice
             continue
         # Scratch that was not compiled is taken to be a third of the chip.

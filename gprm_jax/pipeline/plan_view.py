@@ -10,7 +10,7 @@ _PARTS = {
     "weights": "Weights",
     "optimiser": "Optimiser",
     "accumulator": "Gradient accumulator",
-    "reference": "KL reference",
+    "reference": "Reference model",
     "rollout_copy": "Rollout copy",
     "cache": "KV cache",
 }

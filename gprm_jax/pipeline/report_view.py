@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from gprm_jax.judge.trace import Judgment, Trace
 from gprm_jax.judge.view import judgment_table
 
-_NAMES = {"untrained": "untrained", "sft": "SFT", "grpo": "GRPO"}
+_NAMES = {"untrained": "untrained", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO"}
 
 
 def show_report(report: dict[str, Any]) -> None:
@@ -17,21 +17,24 @@ def show_report(report: dict[str, Any]) -> None:
     if example := report.get("example"):
         trace = Trace(example["problem"], example["steps"])
         console.print(judgment_table(trace, Judgment.from_dict(example["judgment"])), "")
-    if "evaluation" in report:
-        console.print(_score_table(report))
-    if gain := report.get("grpo_gain"):
-        low, high = gain["f1_interval"]
-        console.print(f"GRPO against SFT: {gain['f1']:+.1f} F1 ({low:+.1f} to {high:+.1f})\n")
+    sets = {"held-out": report, **report["others"]} if "evaluation" in report else {}
+    for title, scores in sets.items():
+        console.print(_score_table(title, scores))
+        for name in scores["evaluation"]:
+            if gain := scores.get(f"{name}_gain"):
+                change = "{:+.1f} F1 ({:+.1f} to {:+.1f})".format(gain["f1"], *gain["f1_interval"])
+                console.print(f"{_NAMES[name]} against {_NAMES[gain['over']]}: {change}")
+        console.print()
     for name, path in report["outputs"].items():
         console.print(f"{name.capitalize() + ':':9}{path}", soft_wrap=True)
 
 
-def _score_table(report: dict[str, Any]) -> Table:
+def _score_table(title: str, report: dict[str, Any]) -> Table:
     headings = ("F1", "95% interval", "With error", "Without", "Coverage", "Forced", "Cut off")
     table = Table(
         "Model",
         *(Column(heading, justify="right") for heading in headings),
-        title=f"First-error F1 on {report['final']['solutions']} held-out solutions",
+        title=f"First-error F1 on {report['final']['solutions']} {title} solutions",
         title_justify="left",
         box=box.SIMPLE_HEAD,
         padding=(0, 1, 0, 0),

@@ -1,20 +1,27 @@
-"""The stages of a recipe in order: data, SFT, mining, GRPO, export and evaluation."""
+"""The stages of a recipe in order: data, SFT, DPO, GRPO, export and evaluation."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Literal
+from itertools import islice
+from typing import Literal, get_args
 
 from gprm_jax import hosts, preemption
 from gprm_jax.console import say, warn
-from gprm_jax.data.datasets import Dataset
-from gprm_jax.data.mining import mine
+from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_dataset
+from gprm_jax.data.funnel import Funnel, show_funnel
+from gprm_jax.data.mining import hard_steps, preference_pairs
 from gprm_jax.data.preparation import prepare
+from gprm_jax.data.readers import read_traces
+from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps
 from gprm_jax.errors import InputError
+from gprm_jax.evaluate.first_error import is_scorable
 from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
+from gprm_jax.evaluate.sampling import balanced_sample
 from gprm_jax.generate.engine import Engine
 from gprm_jax.generate.generator import derive_seed
-from gprm_jax.judge.judge import protocol_for
+from gprm_jax.judge.choice import protocol_for
 from gprm_jax.model.conversion import save_weights, start_model_folder
 from gprm_jax.model.loading import RUN_MARKER, StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
@@ -24,11 +31,12 @@ from gprm_jax.pipeline.run_folder import RunFolder, Summary
 from gprm_jax.pipeline.training import Training
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.checkpoints import DamagedCheckpoint
-from gprm_jax.storage.files import Path, file_digest, remove, write_versioned
+from gprm_jax.storage.files import Path, remove, write_versioned
 from gprm_jax.storage.lock import exclusive
 
-Stage = Literal["sft", "grpo"]
+Stage = Literal["sft", "dpo", "grpo"]
 
+_STAGES = get_args(Stage)
 _TOKENIZER_SAMPLE = 2000
 
 
@@ -36,14 +44,18 @@ def run_recipe(
     recipe: Recipe, out: Path, only: Stage | None = None, profile: bool = False
 ) -> Summary:
     """Run or resume every stage, or `only` one with the data that it needs."""
+    recipe.require_trainable()
     folder = RunFolder(out)
     hosts.on_leader(folder.require_ours)
     if only and getattr(recipe, only) is None:
         raise InputError(f"The recipe has no {only} stage.")
-    if only == "grpo" and not hosts.on_leader(lambda: folder.is_finished("sft")):
-        if hosts.on_leader(lambda: folder.has_work("sft")):
-            raise InputError(f"SFT in {out} is unfinished. Resume it with `gprm sft` first.")
-        recipe = recipe.model_copy(update={"sft": None})
+    for earlier in _STAGES[: _STAGES.index(only)] if only else ():
+        if not hosts.on_leader(partial(folder.is_finished, earlier)):
+            if hosts.on_leader(partial(folder.has_work, earlier)):
+                raise InputError(
+                    f"{earlier.upper()} in {out} is unfinished. Resume it with `gprm {earlier}`."
+                )
+            recipe = recipe.model_copy(update={earlier: None})
     with preemption.deferring_sigterm(), ExitStack() as held:
         run = Run(recipe, folder, profile)
         hosts.on_leader(lambda: held.enter_context(exclusive(out)))
@@ -62,9 +74,11 @@ class Run:
 
     def __init__(self, recipe: Recipe, folder: RunFolder, profile: bool = False) -> None:
         self.recipe, self.folder, self.path, self.profile = recipe, folder, folder.path, profile
-        files = recipe.data.files()
+        sources = {f"data.{key}": source for key, source in recipe.data.sources().items()}
+        others = recipe.evaluation.others if recipe.evaluation else {}
+        sources |= {f"evaluation.others.{key}": Source(name) for key, name in others.items()}
         self.fingerprints = hosts.on_leader(
-            lambda: {f"data.{key}": file_digest(path) for key, path in files.items()}
+            lambda: {key: source.fingerprint() for key, source in sources.items()}
         )
         self.given = StoredModel(recipe.model) if recipe.model else None
         self.config = recipe.architecture(self.given)
@@ -84,13 +98,24 @@ class Run:
         training = self.begin()
         model, models = training.base, {"untrained": training.base}
         report: Summary = {"data": self.folder.summary("data")}
+        _show_funnels(report["data"])
         if recipe.sft:
             report["sft"] = once("sft", partial(training.sft, self.dataset("sft")))
             model = models["sft"] = StoredModel(self.path / "sft")
-        if recipe.grpo and only != "sft":
+        if recipe.dpo and only != "sft":
+            report["pairs"] = _show_funnels(once("pairs", partial(self._make_pairs, model)))
+            pairs, held_out = (
+                Dataset(self.path / "pairs" / name) for name in ("data", "validation")
+            )
+            if len(pairs):
+                report["dpo"] = once("dpo", partial(training.dpo, model, pairs, held_out))
+                model = models["dpo"] = StoredModel(self.path / "dpo")
+            else:
+                report["dpo"] = {"skipped": "there are no pairs for both verdicts"}
+                say(f"DPO is skipped: {report['dpo']['skipped']}.")
+        if recipe.grpo and only in (None, "grpo"):
             if recipe.mining:
-                report["mining"] = once("mining", partial(self._mine, model))
-                say("Mining: {kept} of {candidates} steps are hard.".format(**report["mining"]))
+                report["mining"] = _show_funnels(once("mining", partial(self._mine, model)))
             steps = Dataset(self.path / "mining" / "data") if recipe.mining else self.steps()
             if len(steps):
                 report["grpo"] = once("grpo", partial(training.grpo, model, steps))
@@ -139,7 +164,7 @@ class Run:
         scratch, protocol = self.recipe.from_scratch, self.protocol
         assert scratch
         texts = []
-        for trace, _ in self.steps().traces[:_TOKENIZER_SAMPLE]:
+        for trace, *_ in self.steps().traces[:_TOKENIZER_SAMPLE]:
             for step, (label, analysis) in enumerate(
                 zip(trace.labels, trace.analyses, strict=True)
             ):
@@ -153,8 +178,25 @@ class Run:
 
     def _mine(self, model: StoredModel, out: Path) -> Summary:
         assert self.recipe.mining
-        steps, seed = self.steps(), self.recipe.seed
-        return mine(self.engine(model), self.protocol, steps, self.recipe.mining, seed, out)
+        settings, seed, funnel = self.recipe.mining, self.recipe.seed, Funnel("Mining", "steps")
+        engine = self.engine(model)
+        hard = hard_steps(engine, self.protocol, self.steps(), settings, seed, out, funnel)
+        return {"funnels": [_store(out / "data", hard, funnel)]}
+
+    def _make_pairs(self, model: StoredModel, out: Path) -> Summary:
+        settings, seed = self.recipe.pairs, self.recipe.seed
+        sample = partial(preference_pairs, self.engine(model), self.protocol)
+        labelled = labelled_steps(record.trace for record in self.dataset("validation"))
+        held_out = list(islice(labelled, settings.validation))
+        first, second = Funnel("Pairs", "steps"), Funnel("Validation pairs", "steps")
+        pairs = sample(self.steps(), settings, seed, out, first)
+        checks = sample(held_out, settings, seed, out / "held_out", second)
+        return {
+            "funnels": [
+                _store(out / "data", pairs, first),
+                _store(out / "validation", checks, second),
+            ]
+        }
 
     def _export(self, model: StoredModel, dtype: str | None) -> dict[str, str]:
         outputs = {"model": self.path / "hf"}
@@ -176,9 +218,38 @@ class Run:
         if not traces:
             say("Evaluation is skipped: no held-out solution is labelled up to its first error.")
             return {}
-        judgments = {
-            name: judge_held_out(self.engine(model), self.protocol, traces, settings, out / name)
+        sets = {"": traces}
+        for name, source in settings.others.items():
+            scorable = filter(is_scorable, read_traces(Source(source)))
+            sets[name] = balanced_sample(list(scorable), settings.limit, seed=0)
+            if not sets[name]:
+                raise InputError(f"No solution in {source} is labelled up to its first error.")
+        everything = [trace for chosen in sets.values() for trace in chosen]
+        judged = {
+            name: iter(
+                judge_held_out(self.engine(model), self.protocol, everything, settings, out / name)
+            )
             for name, model in models.items()
             if name != "untrained" or settings.untrained or len(models) == 1
         }
-        return {"evaluated_on": split, **compare(traces, judgments)}
+        reports = {
+            name: compare(
+                chosen, {m: list(islice(rest, len(chosen))) for m, rest in judged.items()}
+            )
+            for name, chosen in sets.items()
+        }
+        return {"evaluated_on": split, **reports.pop(""), "others": reports}
+
+
+def _store(folder: Path, records: Iterable[Record], funnel: Funnel) -> Summary:
+    def write() -> Summary:
+        write_dataset(folder, records)
+        return funnel.summary()
+
+    return hosts.on_leader(write)
+
+
+def _show_funnels(summary: Summary) -> Summary:
+    for funnel in summary["funnels"]:
+        show_funnel(funnel)
+    return summary

@@ -24,7 +24,7 @@ from gprm_jax.storage.files import (
 
 Summary = dict[str, Any]
 
-MODELS = ("untrained", "sft", "grpo")
+MODELS = ("untrained", "sft", "dpo", "grpo")
 _SUMMARY_FILE = "summary.json"
 _LIBRARIES = ("gprm-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
 
@@ -33,6 +33,8 @@ _KEYS = {
     "data": ("seed", "data"),
     "base": ("model", "from_scratch", "lora", "dtype", "protocol"),
     "sft": ("sft",),
+    "pairs": ("pairs",),
+    "dpo": ("dpo",),
     "mining": ("mining",),
     "grpo": ("grpo",),
     "hf": ("export",),

@@ -19,6 +19,7 @@ from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.weights import Weights, adapter_specs, random_weights
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
+from gprm_jax.train.dpo import Dpo, dpo_surrogate
 from gprm_jax.train.grpo import Grpo, GrpoLoss
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.loop import train
@@ -44,15 +45,29 @@ class Training:
             raise InputError(
                 "SFT needs steps that have both a label and an analysis. Set sft=null."
             )
-        self._start_folder(["SFT"], out)
+        self._start_folder(start, "SFT", out)
         learner = self._learner(start, settings, sft_loss, start.config.vocab_size)
         objective = Sft(learner, self.protocol, start.tokenizer)
         held_out = hosts.own_share(self.validation[: settings.validation_size])
         validate = partial(objective.validate, held_out)
         return train("SFT", objective, records, validate, self.recipe.seed, out, self.profile)
 
+    def dpo(
+        self, start: StoredModel, pairs: Sequence[Record], held_out: Sequence[Record], out: Path
+    ) -> dict[str, Any]:
+        settings = self.recipe.dpo
+        assert settings
+        self._start_folder(start, "DPO", out)
+        learner = self._learner(start, settings, dpo_surrogate, start.config.vocab_size)
+        reference = self._frozen_copy(learner)
+        objective = Dpo(learner, self.protocol, start.tokenizer, settings.beta, reference)
+        validate = partial(
+            objective.validate, hosts.own_share(held_out[: settings.validation_size])
+        )
+        return train("DPO", objective, pairs, validate, self.recipe.seed, out, self.profile)
+
     def grpo(self, start: StoredModel, steps: Sequence[Record], out: Path) -> dict[str, Any]:
-        self._start_folder(["GRPO"] if start is self.base else ["SFT", "GRPO"], out)
+        self._start_folder(start, "GRPO", out)
         objective = self.grpo_objective(start)
         labelled = labelled_steps(record.trace for record in self.validation)
         held_out = hosts.own_share(list(islice(labelled, objective.settings.validation_size)))
@@ -65,13 +80,15 @@ class Training:
         # The sampler never draws an id beyond the tokenizer's, so the policy excludes them too.
         loss = GrpoLoss(settings.clip, settings.kl_weight)
         learner = self._learner(start, settings, loss, tokenizer.size)
-        reference = None
-        if settings.kl_weight:  # a copy, because updates overwrite the trainable arrays
-            copy = jax.tree.map(lambda w: w.astype(self.dtype, copy=True), learner.trainable)
-            reference = learner.frozen | copy
+        reference = self._frozen_copy(learner) if settings.kl_weight else None
         return Grpo(
             learner, self.protocol, tokenizer, settings, recipe.engine, reference, recipe.seed
         )
+
+    def _frozen_copy(self, learner: Learner) -> Weights:
+        """Updates overwrite the trainable arrays, so a reference needs its own."""
+        copy = jax.tree.map(lambda w: w.astype(self.dtype, copy=True), learner.trainable)
+        return learner.frozen | copy
 
     def _learner(
         self, start: StoredModel, settings: TrainSettings, loss: TokenLoss, vocab_size: int
@@ -88,7 +105,7 @@ class Training:
         programs = Programs(config, mesh, self.dtype, loss, vocab_size, settings.remat)
         return Learner(programs, settings, trainable, frozen)
 
-    def _start_folder(self, stages: list[str], out: Path) -> None:
+    def _start_folder(self, start: StoredModel, stage: str, out: Path) -> None:
         """Make a stage's folder a model folder, so that each of its checkpoints can be loaded."""
         recipe, base = self.recipe, self.base
         assets = base.assets() | self.protocol.files()
@@ -97,7 +114,7 @@ class Training:
         notes: dict[str, Any] = {
             "export_dtype": "bfloat16" if declared == "bfloat16" else "float32",
             "started_from": recipe.model and base.short_name,
-            "stages": stages,
+            "stages": [*([] if start is base else start.notes["stages"]), stage],
             "data": recipe.data.describe(),
         }
         if recipe.lora:

@@ -1,6 +1,6 @@
 """Long jobs in numbered chunks, shared between hosts and committed one by one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gprm_jax import hosts, preemption
@@ -17,25 +17,25 @@ def run_in_chunks(
     items: int,
     chunk_size: int,
     work: Callable[[Sequence[int]], list[Any]],
-) -> list[Any]:
-    """One JSON result for each index below `items`. Committed chunks are not done again."""
-    results: list[Any] = []
+) -> Callable[[], Iterator[Any]]:
+    """Make a JSON result for each index below `items`, and return a reader of them all.
+
+    Committed chunks are not done again.
+    """
+    starts = range(0, items, chunk_size)
+    paths = [folder / CHUNKS / f"{number:05}.json" for number in range(len(starts))]
     with progress(title, items) as show:
-        for number, start in enumerate(range(0, items, chunk_size)):
-            path = folder / CHUNKS / f"{number:05}.json"
-            if hosts.on_leader(path.exists):
-                results += read_versioned(path)["results"]
-            else:
-                indices = range(start, min(start + chunk_size, items))
+        for path, start in zip(paths, starts, strict=True):
+            indices = range(start, min(start + chunk_size, items))
+            if not hosts.on_leader(path.exists):
                 shares = hosts.gather(work(hosts.own_share(indices)))
                 chunk = [shares[i % len(shares)][i // len(shares)] for i in range(len(indices))]
                 if hosts.is_leader():
                     write_versioned(path, {"results": chunk})
                 if preemption.requested():
                     raise Preempted
-                results += chunk
-            show(len(results), "")
-    return results
+            show(indices.stop, "")
+    return lambda: (result for path in paths for result in read_versioned(path)["results"])
 
 
 def has_chunks(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,8 +17,9 @@ from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.decoding_copy import automatic, copy_program, decodes_in_place
 from gprm_jax.model.forest import Forest
-from gprm_jax.model.sharding import decoding_mesh, devices_per_host, sharding
+from gprm_jax.model.sharding import decoding_mesh, sharding
 from gprm_jax.model.weights import is_adapter, is_stacked, layer_names, weight_specs
+from gprm_jax.train.dpo import dpo_surrogate
 from gprm_jax.train.grpo import GrpoLoss, GrpoSettings
 from gprm_jax.train.programs import AdamW, MicroBatch, Programs, apply_gradient, start_adam
 from gprm_jax.train.settings import TrainSettings
@@ -43,6 +44,7 @@ class Footprints:
     config: ModelConfig
     mesh: Mesh
     dtype: str
+    host: Sequence[Any]  # the devices of one engine
 
     def sft(self, settings: TrainSettings) -> Footprint:
         return self._update(settings, sft_loss, ())
@@ -53,7 +55,11 @@ class Footprints:
             settings.updates_per_rollout > 1
         )
         update = self._update(settings, GrpoLoss(settings.clip, settings.kl_weight), values)
-        return update._replace(resident=update.resident | self._reference(settings))
+        return update._replace(resident=update.resident | self._reference(settings.kl_weight))
+
+    def dpo(self, settings: TrainSettings) -> Footprint:
+        update = self._update(settings, dpo_surrogate, ("slope",))
+        return update._replace(resident=update.resident | self._reference(True))
 
     def decode(self, sizes: EngineSettings, grpo: GrpoSettings | None) -> Footprint:
         """A GRPO rollout beside the training state or, without GRPO, the model alone."""
@@ -76,7 +82,7 @@ class Footprints:
             ),
             "prefill": _lower(mesh, engine_programs.prefill, model, cache, chunks),
         }
-        resident = self._state() | self._reference(grpo) if grpo else {}
+        resident = self._state() | self._reference(grpo.kl_weight) if grpo else {}
         resident |= {"rollout_copy": 0 if in_place else _bytes(weights), "cache": _bytes(cache)}
         return Footprint(resident, programs)
 
@@ -125,18 +131,18 @@ class Footprints:
     def _state(self) -> dict[str, int]:
         return {"weights": _bytes(self._weights()), "optimiser": 2 * _bytes(self._trainable())}
 
-    def _reference(self, settings: GrpoSettings) -> dict[str, int]:
+    def _reference(self, is_needed: float) -> dict[str, int]:
         size = _bytes(self._trainable()) * np.dtype(self.dtype).itemsize // 4
-        return {"reference": size if settings.kl_weight else 0}
+        return {"reference": size if is_needed else 0}
 
     def _policy(self, config: ModelConfig, in_place: bool) -> tuple[Mesh, Shapes]:
-        """The first host's engine mesh and weights."""
-        devices = self.mesh.devices
-        host = devices.ravel()[: devices_per_host(list(devices.flat))]
+        """One host's engine mesh and weights."""
         if in_place:
-            mesh = self.mesh.update(devices=host.reshape(-1, *devices.shape[1:]))
+            mesh = self.mesh.update(
+                devices=np.reshape(self.host, (-1, *self.mesh.devices.shape[1:]))
+            )
             return mesh, replace(self, mesh=mesh)._weights()
-        mesh = decoding_mesh(config, list(host))
+        mesh = decoding_mesh(config, self.host)
         return mesh, {
             part: _shape(
                 spec.shape[is_stacked(name) :],

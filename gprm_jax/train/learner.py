@@ -82,6 +82,16 @@ class Learner:
         with jax.set_mesh(self.mesh):
             return self.programs.logprobs(weights, batch.forest)[0]
 
+    def own_logprobs(
+        self, weights: Weights, batches: Sequence[MicroBatch], forest: Forest
+    ) -> np.ndarray:
+        """Those of this host's `forest`, in its shape, from the micro-batches made of it."""
+        rows = [np.zeros((0, self.settings.row_length))]
+        for array in [self.logprobs(weights, batch) for batch in batches]:
+            parts = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+            rows += [np.asarray(parts[start]) for start in sorted(parts)]
+        return np.concatenate(rows)[: len(forest.token)]
+
     def measure(self, batches: Sequence[MicroBatch], tokens: float) -> Metrics:
         with jax.set_mesh(self.mesh):
             return _means([self.programs.measure(self.weights, b)[0] for b in batches], tokens)

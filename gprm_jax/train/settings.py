@@ -10,7 +10,7 @@ from gprm_jax.settings import Settings
 class TrainSettings(Settings):
     steps: PositiveInt | None = None
     epochs: PositiveFloat = 1.0  # used when there is no number of steps
-    batch_size: PositiveInt  # solutions for SFT, groups for GRPO
+    batch_size: PositiveInt  # solutions for SFT, groups for GRPO, pairs for DPO
     learning_rate: PositiveFloat
     warmup_steps: NonNegativeInt = 0
     final_rate_share: float = Field(default=0.1, ge=0, le=1)

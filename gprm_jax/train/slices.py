@@ -8,6 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from gprm_jax.errors import InputError
+from gprm_jax.model.sharding import devices_per_host
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
@@ -39,6 +40,10 @@ class Slice(NamedTuple):
     def larger(self) -> list[Self]:
         sizes = _GENERATIONS[self.generation][0]
         return [self._replace(chips=chips) for chips in sizes if chips > self.chips]
+
+    def one_host(self) -> list[Any]:
+        """As a slice of its own: without hardware, the compiler takes no part of a larger one."""
+        return self._replace(chips=devices_per_host(self.devices())).devices()
 
     def devices(self) -> list[Any]:
         """Needs `compile_only()` first."""

@@ -1,0 +1,51 @@
+"""The `gprm` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import logging
+import re
+import sys
+
+from gprm_jax.cli import conversion, data, judging, training
+from gprm_jax.cli.options import group
+from gprm_jax.console import say
+from gprm_jax.errors import GprmError
+
+app = group("Train and run GPRM, a generative process reward model.")
+for commands in (training, judging, conversion):
+    app.add_typer(commands.app)
+app.add_typer(data.app, name="data")
+
+_LOST_HOST = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|Gloo|[Bb]arrier")
+_TRY_AGAIN = 75  # EX_TEMPFAIL
+
+
+def main() -> None:
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS chatter
+    try:
+        app(prog_name="gprm")
+    except GprmError as error:
+        _fail(str(error), error.exit_status)
+    except Exception as error:
+        library, first_line = type(error).__module__, str(error).partition("\n")[0]
+        if isinstance(error, OSError) or library.startswith(("gcsfs", "google.auth")):
+            _fail(f"A file could not be read or written: {error}", 1)
+        elif "RESOURCE_EXHAUSTED" in first_line:
+            _fail(f"The device ran out of memory. {first_line}", 1)
+        elif (
+            library.startswith("jax")
+            and "--distributed" in sys.argv
+            and _LOST_HOST.search(first_line)
+        ):
+            _fail(f"Another host was lost ({first_line}). The same command resumes.", _TRY_AGAIN)
+        raise
+
+
+def _fail(message: str, status: int) -> None:
+    say(f"Error: {message}", style="red")
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+    if "--distributed" in sys.argv:
+        from gprm_jax import hosts
+
+        hosts.leave_after_failure(status)
+    sys.exit(status)

@@ -1,0 +1,60 @@
+"""`gprm import` and `gprm export`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from gprm_jax.cli.options import Json, Overwrite, finish
+from gprm_jax.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command("import")
+def import_(
+    source: Annotated[str, typer.Argument(metavar="HF", help="A hub id or Hugging Face folder.")],
+    target: Annotated[str, typer.Argument(metavar="DIR", help="The Orbax folder to write.")],
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a Hugging Face model to Orbax."""
+    from gprm_jax.model.conversion import import_model
+    from gprm_jax.model.loading import StoredModel
+    from gprm_jax.model.sharding import storage_mesh
+    from gprm_jax.storage.files import as_path
+
+    model = StoredModel(source)
+    import_model(model, as_path(target), storage_mesh(model.config), overwrite)
+    finish({"out": str(as_path(target))}, as_json)
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str, typer.Argument(metavar="DIR", help="An Orbax folder, run folder or checkpoint.")
+    ],
+    target: Annotated[str, typer.Argument(metavar="HF", help="The Hugging Face folder to write.")],
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, typer.Option(help="By default, the original's.")
+    ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's adapter for PEFT, not merged.")
+    ] = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Convert an Orbax model to Hugging Face's format."""
+    from gprm_jax.model.loading import StoredModel
+    from gprm_jax.model.sharding import storage_mesh
+    from gprm_jax.pipeline.export import export_judge, export_judge_adapter
+    from gprm_jax.storage.files import as_path
+
+    model = StoredModel(source)
+    if not adapter:
+        export_judge(model, as_path(target), storage_mesh(model.config), dtype, overwrite)
+    elif dtype == "bfloat16":
+        raise InputError("An adapter is written in float32. Leave out --dtype.")
+    else:
+        export_judge_adapter(model, as_path(target), storage_mesh(model.config), overwrite)
+    result = {"out": str(as_path(target)), "from": str(model.checkpoint or model.name)}
+    finish(result, as_json)

@@ -1,0 +1,51 @@
+"""`gprm judge`."""
+
+from typing import Annotated
+
+import typer
+
+from gprm_jax.cli import options
+from gprm_jax.console import printable, say
+from gprm_jax.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def judge(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Solutions, in any supported layout.")
+    ],
+    model: Annotated[str, typer.Option(help=options.MODEL_HELP)],
+    out: Annotated[str | None, typer.Option(help="The JSON Lines file to write or resume.")] = None,
+    limit: options.Limit = None,
+    protocol: options.ProtocolName = None,
+    samples: options.Samples = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    seed: options.Seed = 0,
+    dtype: options.Dtype = "auto",
+    cache_tokens: options.CacheTokens = None,
+    show_prompt: Annotated[
+        bool, typer.Option("--show-prompt", help="Print the first prompt and judge nothing.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Judge each solution in a file, step by step."""
+    if not (out or show_prompt):
+        raise InputError("Give --out FILE, or --show-prompt.")
+    from gprm_jax.data.sources import Source
+    from gprm_jax.judge.choice import JudgeChoice
+    from gprm_jax.pipeline.judge_file import TraceFile, judge_file
+    from gprm_jax.storage.files import as_path
+
+    rows = TraceFile(Source(file), limit)
+    first = rows.first_trace()  # a useless file is refused before a model is fetched
+    choice = JudgeChoice(model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens)
+    if show_prompt or not out:
+        prompt = choice.first_prompt(first)
+        return options.finish({"prompt": prompt}, as_json, lambda _: print(printable(prompt)))
+    result = judge_file(rows, as_path(out), choice)
+    options.finish(result, as_json)
+    if result["failed"]:
+        say(f"{result['failed']} of {result['traces']} rows could not be judged.", style="red")
+        raise typer.Exit(1)

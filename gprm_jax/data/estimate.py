@@ -1,0 +1,35 @@
+"""What a teacher stage will cost, worked out from its prompts without sending any."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gprm_jax.model.tokenizer import Message
+
+CHARACTERS_PER_TOKEN = 3.5
+ANALYSIS_TOKENS = FUTURE_TOKENS = 300
+
+
+def tokens_in(texts: Sequence[str]) -> float:
+    return sum(map(len, texts)) / CHARACTERS_PER_TOKEN
+
+
+@dataclass
+class Estimate:
+    calls: int = 0
+    prompt_tokens: float = 0
+    completion_tokens: float = 0
+
+    def add(self, prompt: Sequence[Message], answer_tokens: float = ANALYSIS_TOKENS) -> None:
+        self.calls += 1
+        self.prompt_tokens += tokens_in([message.content for message in prompt])
+        self.completion_tokens += answer_tokens
+
+    def summary(self) -> dict[str, Any]:
+        return {name: round(value) for name, value in vars(self).items()} | {
+            "assumptions": (
+                f"Every first reply passes its checks, none is stored yet, a token has "
+                f"{CHARACTERS_PER_TOKEN} characters, and an analysis or a future has "
+                f"{ANALYSIS_TOKENS} tokens. Replies that fail are asked for again, and cost more."
+            )
+        }

@@ -1,0 +1,76 @@
+"""What went into a stage, what it dropped and why, and what came out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gprm_jax.console import say
+from gprm_jax.judge.trace import Trace, trained_steps
+
+
+class Dropped(Exception):
+    """A row is left out on purpose. The message is the reason that the funnel counts."""
+
+
+class Funnel:
+    def __init__(self, stage: str, unit: str = "rows") -> None:
+        self.stage, self.unit, self.rows_in, self.rows_out = stage, unit, 0, 0
+        self.dropped: Counter[str] = Counter()
+        self.labels: Counter[str] = Counter(right=0, wrong=0)
+        self._kinds: Counter[str] = Counter()
+        # Histograms, which take no more memory for more rows.
+        self._lengths: dict[str, Counter[int]] = {"steps": Counter(), "characters": Counter()}
+
+    def keep(self, trace: Trace, step: int | None = None) -> Trace:
+        """Count a row that comes out: a whole trace, or one step of it."""
+        self.rows_out += 1
+        for index in trained_steps(trace) if step is None else [step]:
+            self.labels["right" if trace.labels[index] else "wrong"] += 1
+        if trace.error_kind and "," not in trace.error_kind:
+            self._kinds[trace.error_kind] += 1
+        self._lengths["steps"][len(trace.steps)] += 1
+        self._lengths["characters"][len(trace.problem) + sum(map(len, trace.steps))] += 1
+        return trace
+
+    def keeping(self, traces: Iterable[Trace]) -> Iterator[Trace]:
+        return map(self.keep, traces)
+
+    def losses(self) -> str:
+        reasons = (f"{count:,} × {reason}" for reason, count in (+self.dropped).most_common())
+        return "; ".join(reasons) or f"no {self.unit} to work on"
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "stage": self.stage,
+            "unit": self.unit,
+            "rows_in": self.rows_in,
+            "dropped": dict((+self.dropped).most_common()),
+            "rows_out": self.rows_out,
+            "labels": dict(self.labels),
+            "error_kinds": dict(self._kinds.most_common(16)),
+            "lengths": {name: _spread(counts) for name, counts in self._lengths.items() if counts},
+        }
+
+
+def show_funnel(funnel: dict[str, Any]) -> None:
+    lines = [
+        (funnel["rows_in"], f"{funnel['unit']} in"),
+        *((count, f"dropped: {reason}") for reason, count in funnel["dropped"].items()),
+        (funnel["rows_out"], "out"),
+    ]
+    say(funnel["stage"], style="bold")
+    for count, what in lines:
+        say(f"{count:>11,} {what}")
+    notes = ["steps to train on: {right:,} right, {wrong:,} wrong".format(**funnel["labels"])]
+    if kinds := funnel["error_kinds"]:
+        notes.append("errors: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
+    for name, spread in funnel["lengths"].items():
+        notes.append(f"{name}: median {spread['median']:,}, at most {spread['most']:,}")
+    for note in notes if funnel["rows_out"] else ():
+        say(f"{'':11} {note}", style="dim")
+
+
+def _spread(histogram: Counter[int]) -> dict[str, int]:
+    left, lengths = histogram.total() / 2, sorted(histogram)
+    median = next(length for length in lengths if (left := left - histogram[length]) <= 0)
+    return {"least": lengths[0], "median": median, "most": lengths[-1]}

@@ -1,0 +1,97 @@
+"""Recognising a row's layout by its fields, and turning it into traces."""
+
+import re
+from typing import Any
+
+from gprm_jax.data.prm800k import prm800k_traces
+from gprm_jax.errors import InputError
+from gprm_jax.judge.trace import Trace
+
+Fields = dict[str, Any]
+
+_ANNOTATION = re.compile(r"<<[^<>]*>>")
+
+
+def traces_in(row: Fields, name: str) -> list[Trace]:
+    """Raises InputError for a faulty row, and Dropped for one that its publisher leaves out."""
+    if isinstance(row.get("question"), dict) and isinstance(row.get("label"), dict):
+        try:
+            return prm800k_traces(row, name)
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise InputError(f"not a whole PRM800K row ({error!r}).") from None
+    if "steps" in row:
+        is_processbench = "label" in row and "final_answer_correct" in row and not row.get("labels")
+        return [processbench_trace(row, name) if is_processbench else _own(row, name)]
+    if "modified_process" in row:
+        return [prmbench_trace(row)]
+    if "generated_solution" in row:
+        solution = Trace(row.get("problem", ""), row["generated_solution"], id=name)
+        return [_all_right(solution, "OpenMathInstruct-2", "assumed from the right final answer")]
+    if is_gsm8k(row):
+        steps = [_ANNOTATION.sub("", step) for step in gsm8k_steps(row["answer"])]
+        return [_all_right(Trace(row["question"], steps, id=name), "GSM8K", "GSM8K's writers")]
+    if "prompt" in row and "completions" in row:  # TRL's stepwise supervision
+        return [_own(row | {"problem": row["prompt"], "steps": row["completions"]}, name)]
+    return [_own(row, name)]  # which says what is missing
+
+
+def is_gsm8k(row: Fields) -> bool:
+    return "question" in row and isinstance(row.get("answer"), str) and "####" in row["answer"]
+
+
+def gsm8k_steps(answer: str) -> list[str]:
+    """One for each line, with the calculator's annotations still in."""
+    work, _, result = answer.rpartition("####")
+    lines = [line.strip() for line in work.splitlines() if line.strip()]
+    return [*lines, f"The answer is {result.strip()}."]
+
+
+def processbench_trace(row: Fields, name: str) -> Trace:
+    """`label` is the first wrong step or -1, and later steps are unlabelled."""
+    count, first = len(Trace.from_dict(row).steps), row.get("label")
+    if type(first) is not int or not -1 <= first < count:
+        raise InputError(f"'label' is {first!r}, but must be -1 or one of the {count} steps.")
+    labels = (
+        [True] * count if first < 0 else [*[True] * first, False, *[None] * (count - first - 1)]
+    )
+    notes = {"source": "ProcessBench", "labelled_by": "ProcessBench's human annotators"}
+    return Trace.from_dict(row | notes | {"id": name, "labels": labels})
+
+
+def prmbench_trace(row: Fields) -> Trace:
+    """`error_steps` counts from 1, and may name steps past the end."""
+    for field in ("classification", "idx", "modified_question", "modified_process", "error_steps"):
+        if field not in row:
+            raise InputError(f"'{field}' is missing from a PRMBench row.")
+    wrong = row["error_steps"]
+    if not isinstance(wrong, list) or any(type(number) is not int for number in wrong):
+        raise InputError("'error_steps' must be a list of step numbers.")
+    steps = Trace(row["modified_question"], row["modified_process"]).steps
+    return Trace(
+        row["modified_question"],
+        steps,
+        id=f"{row['classification']}_{row['idx']}",
+        labels=[number not in wrong for number in range(1, len(steps) + 1)],
+        source="PRMBench",
+        error_kind=row["classification"],
+        labelled_by="PRMBench's authors, with model-injected errors",
+    )
+
+
+def _all_right(trace: Trace, source: str, labelled_by: str) -> Trace:
+    labels = [True] * len(trace.steps)
+    return Trace(
+        trace.problem,
+        trace.steps,
+        id=trace.id,
+        labels=labels,
+        source=source,
+        labelled_by=labelled_by,
+    )
+
+
+def _own(row: Fields, name: str) -> Trace:
+    labels = row.get("labels")
+    if isinstance(labels, list):  # columnar formats often hold truth values as 1 and 0
+        labels = [bool(v) if type(v) is int and v in (0, 1) else v for v in labels]
+    return Trace.from_dict(row | {"id": name, "labels": labels})

@@ -1,0 +1,79 @@
+"""Finding training problems that also stand in an evaluation set."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from gprm_jax.data.funnel import Dropped
+from gprm_jax.data.layouts import Fields, traces_in
+from gprm_jax.data.readers import Layout
+from gprm_jax.data.sources import Source
+from gprm_jax.errors import InputError
+from gprm_jax.judge.trace import Trace
+
+GRAM = 8
+SHARED = 0.5  # of the shorter problem's n-grams
+
+_PROBLEM_FIELDS = ("problem", "question", "prompt", "original_question", "modified_question")
+_TYPESETTING = re.compile(r"\\(left|right|displaystyle|text|mathrm|mathbf)\b|\\[dt](?=frac)")
+# Chinese and Japanese have no spaces, so each of their characters is a word.
+_WORD = re.compile(r"[\u3040-\u9fff]|\d+|[^\W\d_\u3040-\u9fff]+|[+=<>^*/]")
+
+
+def normalise(problem: str) -> tuple[str, ...]:
+    """Words, numbers and operators, without case, spacing, punctuation or typesetting."""
+    text = unicodedata.normalize("NFKC", _TYPESETTING.sub(" ", problem)).casefold()
+    return tuple(_WORD.findall(text)) or (problem,)
+
+
+class Overlap:
+    def __init__(self, evaluation_sets: Iterable[str]) -> None:
+        self._set_of: dict[tuple[str, ...], str] = {}
+        for source in map(Source, evaluation_sets):
+            for problem in _problems(source):
+                self._set_of.setdefault(normalise(problem), source.short_name)
+        self._sizes: list[tuple[int, str]] = []
+        self._holders: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for words, name in self._set_of.items():
+            for gram in (grams := _grams(words)):
+                self._holders[gram].append(len(self._sizes))
+            self._sizes.append((len(grams), name))
+        self.find = lru_cache(maxsize=1024)(self._find)  # solutions of one problem come in runs
+
+    def without(self, layout: Layout = traces_in) -> Layout:
+        """`layout`, but dropping the rows that overlap."""
+
+        def checked(row: Fields, name: str) -> list[Trace]:
+            traces = layout(row, name)
+            if self._set_of and (found := self.find(traces[0].problem)):
+                raise Dropped(f"overlaps {found}")
+            return traces
+
+        return checked
+
+    def _find(self, problem: str) -> str | None:
+        """The name of the evaluation set that holds this problem."""
+        if (words := normalise(problem)) in self._set_of:
+            return self._set_of[words]
+        grams = _grams(words)
+        shared = Counter(holder for gram in grams for holder in self._holders.get(gram, ()))
+        for holder, count in sorted(shared.items()):
+            size, name = self._sizes[holder]
+            if count >= SHARED * min(size, len(grams)):
+                return name
+        return None
+
+
+def _grams(words: tuple[str, ...]) -> set[tuple[str, ...]]:
+    return {words[start : start + GRAM] for start in range(len(words) - GRAM + 1)}
+
+
+def _problems(source: Source) -> Iterator[str]:
+    for row in source.rows():
+        fields = row.value if isinstance(row.value, dict) else {}
+        found = [fields[name] for name in _PROBLEM_FIELDS if isinstance(fields.get(name), str)]
+        if not found:  # skipping it would let that problem leak
+            raise InputError(f"{row.place}: no text under any of {', '.join(_PROBLEM_FIELDS)}.")
+        yield from found

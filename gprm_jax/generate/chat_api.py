@@ -1,0 +1,177 @@
+"""One call to a chat completions API, in whichever dialect the server speaks."""
+
+import json
+import math
+import re
+from typing import Any
+
+from gprm_jax.errors import GprmError
+from gprm_jax.generate.address import Address
+from gprm_jax.generate.generator import Completion, Request, Token
+
+_ALTERNATIVES = 5
+_LONGEST_WAIT = 120
+
+# Fields that a server may refuse, in the order in which they are given up.
+_OPTIONAL = (
+    "generation_config",
+    "enable_thinking",
+    "top_k",
+    "chat_template_kwargs",
+    "n",
+    "logprobs",
+    "seed",
+    "stop",
+    "max_tokens",
+    "top_p",
+)
+
+
+class CallFailed(Exception):
+    def __init__(self, kind: str, detail: str = "", wait: float | None = 0) -> None:
+        """`wait` is the least pause before another try, or None if there is no point in one."""
+        super().__init__(f"{kind} ({detail})" if detail else kind)
+        self.kind, self.wait = kind, wait
+
+
+class _Refused(CallFailed):
+    pass
+
+
+class ChatApi:
+    def __init__(self, address: Address) -> None:
+        self.address, self.model = address, address.short_name
+        self.refused: set[str] = set()
+
+    def call(self, request: Request) -> dict[str, Any]:
+        """The server's answer. A field that it refuses is found by trial, and not sent again."""
+        body, left_out = self._body(request), set(self.refused)
+        suspect = None
+        while True:
+            try:
+                answer = self._post(_without(body, left_out))
+            except _Refused as refusal:
+                sent = [field for field in _OPTIONAL if field in body and field not in left_out]
+                if not sent:
+                    raise
+                named = [field for field in sent if re.search(rf"\b{field}\b", str(refusal))]
+                left_out.add(suspect := (named or sent)[0])
+            else:
+                # Only the last one is proven guilty. Any other is found by a later call.
+                self.refused.update(filter(None, [suspect]))
+                return answer
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        """Every sampling value is sent, since servers fill in their own."""
+        body: dict[str, Any] = {
+            "model": self.model,
+            "messages": [message._asdict() for message in request.messages],
+            "max_tokens": request.max_new_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "seed": request.seed % 2**31,
+            "chat_template_kwargs": {"enable_thinking": request.thinking},
+            "enable_thinking": request.thinking,  # DashScope's spelling
+        }
+        if request.temperature:  # or else `transformers serve` is greedy
+            body["generation_config"] = json.dumps({"do_sample": True, "top_k": request.top_k})
+        if request.n > 1:
+            body["n"] = request.n
+        if request.stops:
+            body["stop"] = list(request.stops)
+        if request.alternatives:
+            body |= {"logprobs": True, "top_logprobs": _ALTERNATIVES}
+        if request.prefix:
+            body["messages"].append(
+                {"role": "assistant", "content": request.prefix, "partial": True}
+            )
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        return body
+
+    def _post(self, body: dict[str, Any]) -> dict[str, Any]:
+        import openai
+
+        address = self.address
+        try:
+            answer = address.client.post("/chat/completions", body=body, cast_to=object)
+        except openai.APITimeoutError:
+            raise CallFailed("time-out") from None
+        except openai.APIConnectionError as error:
+            raise CallFailed("no connection", address.quote(error.__cause__ or error)) from None
+        except openai.APIStatusError as error:
+            status, said = error.status_code, address.quote(error.response.text)
+            if status in (401, 402, 403, 404, 405):
+                raise GprmError(
+                    f"{address.url} answered {status}: {said}. Check the address, the model's "
+                    "name and GPRM_API_KEY."
+                ) from None
+            if status in (400, 422):
+                raise _Refused(f"status {status}", said, wait=None) from None
+            passes = status in (408, 409, 429) or status >= 500
+            wait = _seconds(error.response.headers.get("retry-after")) if passes else None
+            raise CallFailed(f"status {status}", said, wait) from None
+        except (ValueError, RecursionError):
+            raise CallFailed("unreadable reply") from None
+        if not isinstance(answer, dict):
+            raise CallFailed("unreadable reply")
+        return answer
+
+
+def completions_in(answer: dict[str, Any], request: Request) -> list[Completion]:
+    """The choices that the model finished or that reached the limit: at least one, or a failure."""
+    completions, flaw = [], "no choices"
+    try:
+        for choice in answer.get("choices") or ():
+            reason, text = choice["finish_reason"], choice["message"].get("content")
+            if reason not in ("stop", "length"):
+                flaw = "aborted reply"
+            elif not isinstance(text, str) and reason == "stop":
+                flaw = "null content"
+            else:
+                # Some servers repeat the prefix, and some keep or ignore a stop string.
+                text = (text or "").removeprefix(request.prefix)
+                if ends := [text.find(stop) for stop in request.stops if stop in text]:
+                    text, reason = text[: min(ends)], "stop"
+                text = text.encode(errors="replace").decode()
+                completions.append(Completion(text, reason, tokens=_tokens(choice)))
+    except (KeyError, TypeError, AttributeError):
+        flaw = "unreadable reply"
+    if not completions:
+        raise CallFailed(flaw)
+    return completions[: request.n]
+
+
+def tokens_spent(answer: dict[str, Any]) -> tuple[int, int]:
+    try:
+        return int(answer["usage"]["prompt_tokens"]), int(answer["usage"]["completion_tokens"])
+    except (KeyError, TypeError, ValueError):
+        return 0, 0
+
+
+def _tokens(choice: dict[str, Any]) -> tuple[Token, ...]:
+    try:
+        return tuple(
+            Token(
+                str(token["token"]),
+                {
+                    str(other["token"]): min(float(other["logprob"]), 0)
+                    for other in [*token["top_logprobs"], token]
+                    if math.isfinite(other["logprob"])
+                },
+            )
+            for token in choice["logprobs"]["content"]
+        )
+    except (KeyError, TypeError, ValueError):
+        return ()
+
+
+def _without(body: dict[str, Any], fields: set[str]) -> dict[str, Any]:
+    gone = fields | {"top_logprobs"} if "logprobs" in fields else fields
+    renamed = {"max_completion_tokens": body["max_tokens"]} if "max_tokens" in fields else {}
+    return {field: value for field, value in body.items() if field not in gone} | renamed
+
+
+def _seconds(retry_after: str | None) -> float:
+    is_number = re.fullmatch(r"\d+(\.\d+)?", retry_after or "")
+    return min(float(is_number[0]), _LONGEST_WAIT) if is_number else 0

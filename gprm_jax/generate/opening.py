@@ -1,0 +1,34 @@
+"""From a model's name, whether on disk, on the hub or behind a server, to a Generator."""
+
+import os
+
+from gprm_jax.generate.address import Address
+from gprm_jax.generate.endpoint import Endpoint
+from gprm_jax.generate.engine import Engine, EngineSettings
+from gprm_jax.generate.generator import Generator
+from gprm_jax.generate.replies import Remembering, ReplyStore
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.storage.files import Path, PathLike
+
+Model = StoredModel | Address
+
+
+def open_model(name: PathLike) -> Model:
+    """Checks the name, and loads no weights."""
+    name = os.fspath(name)
+    return Address(name) if name.startswith(("http://", "https://")) else StoredModel(name)
+
+
+def added_tokens(model: Model) -> tuple[str, ...]:
+    return model.tokenizer.added_tokens if isinstance(model, StoredModel) else ()
+
+
+def start(
+    model: Model, dtype: str, sizes: EngineSettings, replies: Path | None = None
+) -> Generator:
+    """With `replies`, every finished answer is kept in that file and never asked for again."""
+    store = ReplyStore(replies, model.fingerprint()) if replies else None
+    if isinstance(model, Address):
+        return Endpoint(model, store)
+    engine = Engine.load(model, dtype, sizes)
+    return Remembering(engine, store) if store else engine

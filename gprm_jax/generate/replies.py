@@ -1,0 +1,91 @@
+"""Finished replies on disk, so that none is paid for twice."""
+
+import hashlib
+import itertools
+import json
+import sqlite3
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from gprm_jax.errors import GprmError
+from gprm_jax.generate.generator import Completion, Generator, Request
+from gprm_jax.storage.files import FORMAT_VERSION, Path, check_version
+
+
+class ReplyStore:
+    """The texts that one model gave, by request. Failures are never kept."""
+
+    def __init__(self, path: Path, model: str) -> None:
+        self._path, self._model, self._lock = path, model, threading.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        [(version,)] = self._run("PRAGMA user_version")
+        check_version(version or FORMAT_VERSION, path)
+        self._run(f"PRAGMA user_version = {FORMAT_VERSION}")
+        self._run(
+            "CREATE TABLE IF NOT EXISTS replies "
+            "(request TEXT PRIMARY KEY, max_new_tokens INTEGER, completions TEXT)"
+        )
+
+    def recall(self, request: Request) -> list[Completion]:
+        """What is known of the answer. A higher limit asks again only for what was cut off."""
+        query = "SELECT max_new_tokens, completions FROM replies WHERE request = ?"
+        return [
+            Completion(text, reason)
+            for limit, completions in self._run(query, self._key(request))
+            for text, reason in json.loads(completions)
+            if reason == "stop" or request.max_new_tokens <= limit
+        ][: request.n]
+
+    def keep(self, request: Request, completions: list[Completion]) -> None:
+        texts = json.dumps([(each.text, each.finish_reason) for each in completions])
+        row = (self._key(request), request.max_new_tokens, texts)
+        self._run("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", *row)
+
+    def _key(self, request: Request) -> str:
+        # Field by field, so that a field added to Request leaves stored keys valid.
+        asked = [self._model, request.messages, request.prefix, request.stops, request.thinking]
+        sampling = [request.seed, float(request.temperature), request.top_k, float(request.top_p)]
+        return hashlib.sha256(json.dumps([*asked, *sampling]).encode()).hexdigest()
+
+    def _run(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            with self._lock:
+                return self._database.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise GprmError(
+                f"The stored replies in {self._path} cannot be used: {error}."
+            ) from None
+
+
+class Remembering:
+    """A local generator behind a store. An endpoint uses its own, after every single call."""
+
+    def __init__(self, generator: Generator, store: ReplyStore) -> None:
+        self.concurrency, self.usage = generator.concurrency, generator.usage
+        self._generator, self._store = generator, store
+        self._asked: dict[int, Request] = {}
+        self._recalled: dict[int, list[Completion]] = {}
+        self._own_tickets = itertools.count(-1, -1)
+
+    def submit(self, request: Request) -> int:
+        if len(known := self._store.recall(request)) == request.n:
+            self.usage.reused_replies += request.n
+            self._recalled[ticket := next(self._own_tickets)] = known
+        else:
+            self._asked[ticket := self._generator.submit(request)] = request
+        return ticket
+
+    def receive(self, tickets: Collection[int]) -> dict[int, list[Completion]]:
+        if known := [ticket for ticket in self._recalled if ticket in tickets]:
+            return {ticket: self._recalled.pop(ticket) for ticket in known}
+        replies = self._generator.receive(tickets)
+        for ticket, completions in replies.items():
+            self._store.keep(self._asked.pop(ticket), completions)
+        return replies
+
+    def cancel(self, ticket: int) -> None:
+        self._recalled.pop(ticket, None)
+        if self._asked.pop(ticket, None):
+            self._generator.cancel(ticket)

@@ -1,0 +1,67 @@
+"""A model and a protocol to judge with, checked before any weights are loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gprm_jax.console import warn
+from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.generator import Generator
+from gprm_jax.generate.opening import Model, added_tokens, open_model, start
+from gprm_jax.judge.protocol import Protocol, read_changes
+from gprm_jax.judge.trace import Trace
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.storage.files import PathLike
+
+
+class JudgeChoice:
+    def __init__(
+        self,
+        model: PathLike,
+        protocol: PathLike | Mapping[str, Any] | None = None,
+        samples: int | None = None,
+        max_new_tokens: int | None = None,
+        seed: int = 0,
+        dtype: str = "auto",
+        cache_tokens: int | None = None,
+    ) -> None:
+        self.seed, self.dtype, self.sizes = seed, dtype, engine_sizes(cache_tokens)
+        changes = read_changes(protocol) | _given(samples=samples, max_new_tokens=max_new_tokens)
+        self.model = open_model(model)
+        self.protocol = protocol_for(self.model, changes)
+
+    def start(self) -> Generator:
+        return start(self.model, self.dtype, self.sizes)
+
+    def origin(self) -> dict[str, Any]:
+        """What judgments depend on, besides the traces."""
+        made_with = {"model": self.model.fingerprint(), "protocol": self.protocol.model_dump()}
+        return made_with | {"seed": self.seed, "dtype": self.dtype}
+
+    def first_prompt(self, trace: Trace) -> str:
+        messages = self.protocol.messages(trace, 0, [], added_tokens(self.model))
+        if not isinstance(self.model, StoredModel):
+            return "\n\n".join(message.content for message in messages)
+        tokenizer = self.model.tokenizer
+        return tokenizer.decode(tokenizer.prompt_ids(messages, self.protocol.thinking))
+
+
+def protocol_for(
+    model: Model | None, changes: Mapping[str, Any], warn_if_unsaved: bool = True
+) -> Protocol:
+    """The model's saved protocol, or else the default, with the caller's changes."""
+    saved = Protocol.saved_with(model) if isinstance(model, StoredModel) else None
+    protocol = (saved or Protocol()).changed(changes)
+    if model and warn_if_unsaved and saved is None and "template" not in changes:
+        warn(
+            f"{model.short_name} has no saved judging protocol, so the default prompt is used. "
+            "Its wording may differ from what the model was trained on."
+        )
+    return protocol
+
+
+def engine_sizes(cache_tokens: int | None) -> EngineSettings:
+    return EngineSettings.parse(_given(cache_tokens=cache_tokens), "")
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

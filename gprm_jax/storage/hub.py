@@ -1,0 +1,25 @@
+"""What fetching models and data sets from the Hugging Face hub has in common."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gprm_jax.errors import InputError
+
+
+def is_hub_id(name: str) -> bool:
+    """`runs/mine` is no hub id where `runs` is a folder: it is a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.isdir(name.split("/")[0])
+
+
+@contextmanager
+def asking_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client passes on the errors of its HTTP library
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"{name} is not on this machine, and could not be fetched from the Hugging Face hub "
+            f"({reason}). Check the name and the connection; what is gated needs HF_TOKEN."
+        ) from None
