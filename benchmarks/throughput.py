@@ -20,9 +20,10 @@ from gprm_jax.data.datasets import Record
 from gprm_jax.generate.engine import EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import Trace
+from gprm_jax.model.config import Lora
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import MeshSettings, compute_dtype, training_mesh
-from gprm_jax.model.weights import random_weights, weight_specs
+from gprm_jax.model.weights import is_adapter, random_weights, weight_specs
 from gprm_jax.train.cost import training_flops
 from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
 from gprm_jax.train.learner import Learner
@@ -65,9 +66,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--lora", action="store_true", help="Train an adapter of rank 16.")
     arguments = parser.parse_args()
     model, repeats, rng = StoredModel(arguments.model), arguments.repeats, random.Random(0)
-    config, tokenizer, device = model.config, model.tokenizer, jax.devices()[0]
+    config = model.config.with_lora(Lora() if arguments.lora else None)
+    tokenizer, device = model.tokenizer, jax.devices()[0]
     mesh = training_mesh(MeshSettings(), config)
     dtype = compute_dtype("auto", mesh)
     ceiling = mesh.size * matmul_flops(dtype, 1024 if device.platform == "cpu" else 8192)
@@ -87,7 +90,10 @@ def main() -> None:
     about = {"device": device.device_kind, "devices": mesh.size, "jax": jax.__version__}
     show("matmul", about | {"dtype": dtype, "tflops": ceiling / 1e12})
     programs = Programs(config, mesh, dtype, sft_loss, config.vocab_size)
-    learner = Learner(programs, settings, random_weights(weight_specs(config), mesh, 0), {})
+    weights = random_weights(weight_specs(config), mesh, 0)
+    base = [name for name in weights if config.lora and not is_adapter(name)]
+    frozen = {name: weights.pop(name).astype(dtype) for name in base}
+    learner = Learner(programs, settings, weights, frozen)
     sft = Sft(learner, protocol, tokenizer)
     prepared = sft.prepare([Record(solution(rng)) for _ in range(SOLUTIONS)])
     show_update("sft", *timed(lambda: sft.step(prepared, 1, 1e-6), repeats))

@@ -3,6 +3,7 @@
 For llama-server, set GPRM_TEST_GGUF to the same model as a GGUF file, and put it on the PATH.
 """
 
+import math
 import os
 import socket
 import subprocess
@@ -80,7 +81,9 @@ def test_transformers_serve(smollm, tmp_path):
             *QUESTION
         ).steps
         assert step.p_correct in (0, 0.25, 0.5, 0.75, 1)
-        assert ("Yes" if step.correct else "No") in step.analysis
+        assert step.log_odds == pytest.approx(
+            math.log((8 * step.p_correct + 1) / (9 - 8 * step.p_correct))
+        )
 
 
 @pytest.mark.skipif("GPRM_TEST_GGUF" not in os.environ, reason="needs llama-server and a GGUF file")

@@ -160,7 +160,7 @@ def scratch_bytes(lowered: Any) -> int:
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
-        needed = re.search(r"program\s+([\d.]+)([BKMGT])", str(error))
+        needed = re.search(r"(?:temporaries \(|program\s+)([\d.]+)([BKMGT])", str(error))
         if "RESOURCE_EXHAUSTED" not in str(error) or not needed:
             raise
         return math.ceil(float(needed[1]) * _UNITS[needed[2]])
