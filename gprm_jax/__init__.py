@@ -5,19 +5,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gprm_jax.errors import GprmError, InputError
+    from gprm_jax.evaluate.search.best_of_n import best_of_n
+    from gprm_jax.evaluate.search.candidates import Candidate
+    from gprm_jax.evaluate.search.guided import guided_search
+    from gprm_jax.evaluate.search.policy import Policy
     from gprm_jax.judge.judge import Judge
     from gprm_jax.judge.trace import Judgment, Trace
     from gprm_jax.model.loading import load_model
 
-__all__ = ["GprmError", "InputError", "Judge", "Judgment", "Trace", "load_model"]
+__all__ = [
+    "Candidate",
+    "GprmError",
+    "InputError",
+    "Judge",
+    "Judgment",
+    "Policy",
+    "Trace",
+    "best_of_n",
+    "guided_search",
+    "load_model",
+]
 
 # Importing JAX takes seconds, and `gprm --help` should not wait for it.
 _HOMES = {
+    "Candidate": "evaluate.search.candidates",
     "GprmError": "errors",
     "InputError": "errors",
     "Judge": "judge.judge",
     "Judgment": "judge.trace",
+    "Policy": "evaluate.search.policy",
     "Trace": "judge.trace",
+    "best_of_n": "evaluate.search.best_of_n",
+    "guided_search": "evaluate.search.guided",
     "load_model": "model.loading",
 }
 

@@ -5,13 +5,13 @@ import logging
 import re
 import sys
 
-from gprm_jax.cli import conversion, data, judging, training
+from gprm_jax.cli import conversion, data, evaluation, judging, search, training
 from gprm_jax.cli.options import group
 from gprm_jax.console import say
 from gprm_jax.errors import GprmError
 
 app = group("Train and run GPRM, a generative process reward model.")
-for commands in (training, judging, conversion):
+for commands in (training, judging, evaluation, search, conversion):
     app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
 

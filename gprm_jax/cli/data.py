@@ -4,8 +4,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gprm_jax.cli.options import MODEL_HELP, Json, Limit, Overrides, Overwrite, finish, group
-from gprm_jax.console import say
+from gprm_jax.cli.options import (
+    MODEL_HELP,
+    Json,
+    Limit,
+    Overrides,
+    Overwrite,
+    exit_if_any_failed,
+    finish,
+    group,
+)
 from gprm_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -130,13 +138,11 @@ def _report(result: dict[str, Any], as_json: bool) -> None:
     if "estimate" in result:
         return finish(result, as_json, _show_estimate)
     finish(result, as_json)
-    if result["failed"]:
-        say(
-            f"{result['failed']} rows could not be read, or their calls failed. The rest are "
-            "written, and the same command tries only the failed calls again.",
-            style="red",
-        )
-        raise typer.Exit(1)
+    exit_if_any_failed(
+        result,
+        "rows could not be read, or their calls failed. The rest are written, and the same "
+        "command tries only the failed calls again.",
+    )
 
 
 def _show_estimate(result: dict[str, Any]) -> None:

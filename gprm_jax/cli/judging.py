@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gprm_jax.cli import options
-from gprm_jax.console import printable, say
+from gprm_jax.console import printable
 from gprm_jax.errors import InputError
 
 app = typer.Typer()
@@ -46,6 +46,4 @@ def judge(
         return options.finish({"prompt": prompt}, as_json, lambda _: print(printable(prompt)))
     result = judge_file(rows, as_path(out), choice)
     options.finish(result, as_json)
-    if result["failed"]:
-        say(f"{result['failed']} of {result['traces']} rows could not be judged.", style="red")
-        raise typer.Exit(1)
+    options.exit_if_any_failed(result, f"of {result['traces']} rows could not be judged.")

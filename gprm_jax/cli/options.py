@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from gprm_jax.console import say
+
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as sft.steps=100.")
 ]
@@ -47,3 +49,9 @@ def finish(
         print(json.dumps(result))
     else:
         show(result)
+
+
+def exit_if_any_failed(result: dict[str, Any], what_happened: str) -> None:
+    if result.get("failed"):
+        say(f"{result['failed']} {what_happened}", style="red")
+        raise typer.Exit(1)

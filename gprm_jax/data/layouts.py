@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from gprm_jax.data.prm800k import prm800k_traces
+from gprm_jax.data.trajectories import Trajectory
 from gprm_jax.errors import InputError
 from gprm_jax.judge.trace import Trace
 
@@ -32,6 +33,8 @@ def traces_in(row: Fields, name: str) -> list[Trace]:
         return [_all_right(Trace(row["question"], steps, id=name), "GSM8K", "GSM8K's writers")]
     if "prompt" in row and "completions" in row:  # TRL's stepwise supervision
         return [_own(row | {"problem": row["prompt"], "steps": row["completions"]}, name)]
+    if "messages" in row:
+        return [Trajectory.from_messages(row["messages"]).trace(name)]
     return [_own(row, name)]  # which says what is missing
 
 

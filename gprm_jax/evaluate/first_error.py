@@ -24,6 +24,14 @@ def is_scorable(trace: Trace) -> bool:
     return None not in trace.labels[: trace.first_error]
 
 
+def percent(part: float, whole: float) -> float:
+    return 100 * part / whole if whole else 0.0
+
+
+def harmonic_mean(first: float, second: float) -> float:
+    return 2 * first * second / (first + second) if first + second else 0.0
+
+
 class Outcomes:
     """For each solution: whether it has an error, and whether the judge named exactly the first."""
 
@@ -37,11 +45,10 @@ class Outcomes:
 
     def accuracy(self, has_error: bool, chosen: Any = slice(None)) -> float:
         hits = self.hit[chosen][self.has_error[chosen] == has_error]
-        return 100 * float(hits.mean()) if len(hits) else 0.0
+        return percent(int(hits.sum()), len(hits))
 
     def f1(self, chosen: Any = slice(None)) -> float:
-        wrong, right = self.accuracy(True, chosen), self.accuracy(False, chosen)
-        return 2 * wrong * right / (wrong + right) if wrong + right else 0.0
+        return harmonic_mean(self.accuracy(True, chosen), self.accuracy(False, chosen))
 
     def scores(self) -> dict[str, Any]:
         return {

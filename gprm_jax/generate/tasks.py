@@ -4,7 +4,7 @@ from collections import abc
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gprm_jax.errors import InputError
+from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Completion, Generator, Request, failure
 
 T = TypeVar("T")
@@ -66,6 +66,18 @@ def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generat
     finally:
         for ticket in owners:
             generator.cancel(ticket)
+
+
+def results_or_errors(generator: Generator, tasks: abc.Iterable[Task[T]]) -> list[T | GprmError]:
+    """As `run_tasks`, but one task's failure spares the others."""
+
+    def guarded(task: Task[T]) -> Task[T | GprmError]:
+        try:
+            return (yield from task)
+        except GprmError as error:
+            return error
+
+    return list(run_tasks(generator, map(guarded, tasks)))
 
 
 def together(tasks: abc.Sequence[Task[T]]) -> Task[list[T]]:

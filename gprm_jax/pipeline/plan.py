@@ -134,8 +134,9 @@ def _advice(recipe: Recipe, config: ModelConfig, tpu: Slice, result: dict[str, A
             footprints = _stages(recipe, _sizer(recipe, config, larger))
         except InputError:  # the recipe's mesh does not suit that slice
             continue
-        # Scratch that was not compiled is taken to be a third of the chip.
-        scratch = {key: stage["scratch_gib"] or hbm / 3 for key, stage in stages.items()}
+        # Scratch that was not compiled is guessed: little to decode, a third of the chip to train.
+        guess = {key: 1 if key == "decode" else hbm / 3 for key in stages}
+        scratch = {key: stage["scratch_gib"] or guess[key] for key, stage in stages.items()}
         if all(
             sum(f.resident.values()) / GIB + scratch[key] <= hbm for key, f in footprints.items()
         ):

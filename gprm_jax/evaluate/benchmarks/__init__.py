@@ -1,0 +1,1 @@
+"""The benchmarks, one to a file, and what scoring them has in common."""

@@ -1,0 +1,138 @@
+"""AgentErrorBench: the step at which an agent's failure began, and the module at fault."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from gprm_jax.data.sources import Source
+from gprm_jax.data.tables import Row, file_rows
+from gprm_jax.data.trajectories import BUDGET, Trajectory
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
+from gprm_jax.evaluate.benchmarks.predictions import Prediction
+from gprm_jax.evaluate.first_error import percent
+from gprm_jax.generate.generator import Request
+from gprm_jax.generate.tasks import Task
+from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.scoring import TokenScoring
+from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.model.tokenizer import Message
+from gprm_jax.storage.files import Path, entries
+from gprm_jax.storage.results import Result
+
+MODULES = {
+    "memory": "it recalled or summarised the past wrongly",
+    "reflection": "it misjudged its progress or the last result",
+    "planning": "its plan was unworkable, wasteful or ignored a constraint",
+    "action": "its action was malformed, or did not carry out the plan",
+    "system": "a tool, a limit or the environment failed",
+    "others": "none of these",
+}
+_QUESTION = "Which module is at fault in that step? Reply with its name alone.\n" + "\n".join(
+    f"{name}: {meaning}" for name, meaning in MODULES.items()
+)
+_ROOM_FOR_QUESTION = 256  # tokens
+_SMALLEST_BUDGET = 200
+
+
+@dataclass(frozen=True)
+class _Failure(Case):
+    module: str
+    trajectory: Trajectory | None
+
+
+class AgentErrorBench(Benchmark):
+    title, headline, whole_size = "AgentErrorBench", "step", 200
+    domain = (
+        "The solution is the record of an agent that failed its task. Each step is one of its "
+        "turns, with the result. A step is wrong if it sets the agent on the way to failure."
+    )
+
+    def read(self, source: Source) -> list[Case]:
+        """The publisher's folder, or one label file in its `Label`."""
+        is_root = source.path.is_dir() and (source.path / "Label").exists()
+        labels = Source(source.path / "Label") if is_root else source
+        label_folder = labels.path if labels.path.is_dir() else labels.path.parent
+        environments = entries(label_folder.parent / "Original_Failure_Trajectory")
+        files = {f.stem: f for folder in environments if folder.is_dir() for f in entries(folder)}
+        return list(first_of_each_id(_failure(row, files) for row in labels.rows()))
+
+    def count(self, case: Case, prediction: Prediction | None) -> Sequence[float]:
+        if prediction is None:
+            return 0, 0, 1
+        return prediction.first_error == case.first_error, self.is_right(case, prediction), 1
+
+    def score(self, totals: Totals) -> Scores:
+        scores: Scores = {}
+        for place, name in enumerate(("step", "step_and_module")):
+            each = {f"{where}_{name}": percent(n[place], n[2]) for where, n in totals.items()}
+            scores |= each | {name: fmean(each.values())}
+        return scores
+
+    def is_right(self, case: Case, prediction: Prediction) -> bool:
+        assert isinstance(case, _Failure)
+        return super().is_right(case, prediction) and _module(prediction.module) == case.module
+
+    def judge(self, judging: Judging, case: Case, every_step: bool) -> Task[Result]:
+        assert isinstance(case, _Failure) and case.trajectory
+        trace = _shortened_to_fit(judging, case.trajectory, case.id)
+        judgment = yield from judging.row(trace, stop_at_error=not every_step)
+        if judgment.error or (step := judgment.first_error) is None:
+            return judgment.to_dict()
+        chat = (Message("assistant", judgment.steps[step].analysis), Message("user", _QUESTION))
+        asked = judging.fit(trace, step, [True] * step)[0] + chat
+        request = Request(asked, max_new_tokens=16, temperature=0)
+        # A local model's likeliest name is read off. An endpoint has to write one.
+        if isinstance(judging.scoring, TokenScoring):
+            request = replace(
+                request, prefix="Module:", continuations=tuple(f" {m}" for m in MODULES)
+            )
+        [replies] = yield [request]
+        if replies[0].failure:
+            return Judgment(id=case.id, error=replies[0].detail).to_dict()
+        if request.continuations:
+            module = max(zip(MODULES, replies, strict=True), key=lambda m: sum(m[1].logprobs))[0]
+        else:
+            named = map(_module, re.findall(r"\w+", replies[0].text))
+            module = next((name for name in named if name in MODULES), "")
+        return judgment.to_dict() | {"module": module or None}
+
+
+def _shortened_to_fit(judging: Judging, trajectory: Trajectory, name: str) -> Trace:
+    budget = BUDGET
+    while True:
+        trace = trajectory.trace(name, budget)
+        last = len(trace.steps) - 1
+        longest = judging.protocol.messages(trace, last, [False] * last, ())
+        is_local = isinstance(judging.scoring, TokenScoring)
+        if (
+            not is_local
+            or judging.scoring.excess(longest) <= -_ROOM_FOR_QUESTION
+            or budget < _SMALLEST_BUDGET
+        ):
+            return trace
+        budget = min(budget, len(longest[-1].content)) * 4 // 5
+
+
+def _failure(row: Row, files: dict[str, Path]) -> _Failure:
+    try:
+        label = row.fields()
+        name, step = str(label["trajectory_id"]), int(label["critical_failure_step"]) - 1
+        subset, module = str(label["task_type"]).lower(), _module(label["critical_failure_module"])
+    except (KeyError, ValueError, TypeError) as error:
+        raise InputError(f"{row.place}: not a label of AgentErrorBench ({error}).") from None
+    trajectory = None
+    if name in files:
+        try:
+            [whole] = file_rows(files[name])
+            trajectory = Trajectory.from_messages(whole.fields().get("messages"))
+        except ValueError as error:
+            raise InputError(f"{files[name]}: {error}") from None
+    trace = trajectory.trace(name) if trajectory else None
+    return _Failure(name, subset, name, step, trace, module, trajectory)
+
+
+def _module(name: object) -> str:
+    name = str(name or "").strip().lower()
+    return "planning" if name == "plan" else name

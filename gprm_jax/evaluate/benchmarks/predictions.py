@@ -1,0 +1,99 @@
+"""What a PRM said about each case: our judgments, or the layouts that the benchmarks use."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gprm_jax.data.tables import Row
+from gprm_jax.errors import InputError
+from gprm_jax.judge.trace import Judgment, StepJudgment
+
+_LATEST_STEP = 1_000_000
+
+
+@dataclass(frozen=True)
+class Prediction:
+    verdicts: tuple[bool, ...]  # which may end at the first wrong step
+    p_correct: tuple[float, ...] = ()
+    redundant: tuple[bool, ...] | None = None  # PRMBench lets a PRM rate this apart
+    module: str | None = None  # an agent's
+    steps: tuple[StepJudgment, ...] = ()
+
+    @property
+    def first_error(self) -> int | None:
+        return self.verdicts.index(False) if False in self.verdicts else None
+
+    def at_threshold(self, threshold: float) -> "Prediction":
+        return replace(self, verdicts=tuple(p >= threshold for p in self.p_correct))
+
+
+def read_predictions(rows: Iterable[Row]) -> dict[str, Prediction | None]:
+    """None where the PRM failed. On a repeated id the first row wins."""
+    found: dict[str, Prediction | None] = {}
+    for row in rows:
+        try:
+            found.setdefault(*_prediction(row.fields()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise InputError(f"{row.place}: not a prediction: {reason}") from None
+    return found
+
+
+def _prediction(row: dict[str, Any]) -> tuple[str, Prediction | None]:
+    if "trajectory_id" in row:
+        step, module = _whole_number(row["predicted_step"]), row.get("predicted_module")
+        verdicts = _wrong_at(step - 1) if step else None
+        return str(row["trajectory_id"]), None if verdicts is None else Prediction(
+            verdicts, module=module
+        )
+    if "idx" in row and ("scores" in row or "validity" in row):
+        return str(row["idx"]), _prmbench(row["scores"]) if row.get("validity", True) else None
+    if "prediction" in row or "step_scores" in row:
+        scores = tuple(map(float, row.get("step_scores") or ()))
+        if "prediction" not in row:
+            return str(row["id"]), Prediction((), scores).at_threshold(0.5) if scores else None
+        first = _whole_number(row["prediction"])
+        return str(row["id"]), None if first is None or first < -1 else Prediction(
+            _wrong_at(first), scores
+        )
+    if "error" in row:
+        return str(row["id"]), None
+    if not row["steps"]:
+        raise ValueError("it has no steps")
+    steps = Judgment.from_dict(row).steps
+    verdicts, scores = zip(*((step.correct, step.p_correct) for step in steps), strict=True)
+    return str(row["id"]), Prediction(
+        _truths(verdicts), scores, module=row.get("module"), steps=steps
+    )
+
+
+def _prmbench(scores: dict[str, Any]) -> Prediction:
+    redundant = scores.get("step_level_redundancy_labels")
+    return Prediction(
+        _truths(scores["step_level_validity_labels"]),
+        tuple(map(float, scores.get("step_level_validity_scores") or ())),
+        None if redundant is None else _truths(redundant),
+    )
+
+
+def _truths(values: Iterable[Any]) -> tuple[bool, ...]:
+    if any(value not in (0, 1) for value in values):
+        raise ValueError("its labels must be true or false")
+    return tuple(map(bool, values))
+
+
+def _wrong_at(index: int) -> tuple[bool, ...]:
+    return (*[True] * index, False) if index >= 0 else ()
+
+
+def _whole_number(value: Any) -> int | None:
+    """An answer that cannot be parsed is a miss."""
+    try:
+        number = float(value)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return (
+        int(number)
+        if number.is_integer() and number < _LATEST_STEP and type(value) is not bool
+        else None
+    )

@@ -1,0 +1,121 @@
+"""PRMBench: PRMScore over every step, pooled in each of nine categories."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from gprm_jax.data.layouts import Fields, prmbench_trace
+from gprm_jax.data.sources import Source
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
+from gprm_jax.evaluate.benchmarks.predictions import Prediction
+from gprm_jax.evaluate.first_error import percent
+
+# "redundency" is the publisher's spelling.
+GROUPS = {
+    "simplicity": ("redundency", "circular"),
+    "soundness": ("counterfactual", "step_contradiction", "domain_inconsistency", "confidence"),
+    "sensitivity": ("missing_condition", "deception", "multi_solutions"),
+}
+_CATEGORIES = [category for group in GROUPS.values() for category in group]
+
+
+class PrmBench(Benchmark):
+    title, headline, whole_size, needs_every_step = "PRMBench", "overall", 6216, True
+    uncovered = "As in the official scorer, the others are left out, which can raise the score."
+
+    def read(self, source: Source) -> list[Case]:
+        return list(first_of_each_id(self._cases(source, originals=False)))
+
+    def originals(self, source: Source) -> list[Case]:
+        """The `correct_` items, which the official scorer expects, though no PRMScore uses them."""
+        return list(first_of_each_id(self._cases(source, originals=True)))
+
+    def count(self, case: Case, prediction: Prediction | None) -> Sequence[float]:
+        """Good steps passed and failed, then error steps passed and caught.
+
+        As in the official scorer, a failed prediction counts for nothing.
+        """
+        pairs = Counter(self._labels_and_verdicts(case, prediction) if prediction else ())
+        return [pairs[label, verdict] for label in (True, False) for verdict in (True, False)]
+
+    def score(self, totals: Totals) -> Scores:
+        present = {name: totals[name] for name in _CATEGORIES if any(totals.get(name, ()))}
+        scores = {
+            name: _good_f1(*counts) if name == "multi_solutions" else _prm_score(*counts)
+            for name, counts in present.items()
+        }
+        for group, names in GROUPS.items():
+            if scores.keys() >= set(names):
+                scores[group] = fmean(scores[name] for name in names)
+        passed, failed, missed, caught = map(sum, zip(*totals.values(), strict=True))
+        return scores | {
+            "overall": _prm_score(passed, failed, missed, caught),
+            "accuracy_on_wrong_steps": percent(caught, caught + missed),
+            "accuracy_on_right_steps": percent(passed, passed + failed),
+        }
+
+    def is_right(self, case: Case, prediction: Prediction) -> bool:
+        return all(label == said for label, said in self._labels_and_verdicts(case, prediction))
+
+    def _labels_and_verdicts(
+        self, case: Case, prediction: Prediction
+    ) -> Iterator[tuple[bool, bool]]:
+        """Over the predicted list, however long it is."""
+        assert isinstance(case, _Item)
+        verdicts = prediction.verdicts
+        if case.subset in GROUPS["simplicity"] and prediction.redundant is not None:
+            verdicts = tuple(not redundant for redundant in prediction.redundant)
+        return ((n not in case.error_steps, said) for n, said in enumerate(verdicts, start=1))
+
+    def _cases(self, source: Source, originals: bool) -> Iterator[Case]:
+        for row in source.rows():
+            try:
+                fields = row.fields()
+                if not originals:
+                    yield _item(fields)
+                elif fields["classification"] == "redundency":
+                    yield _item(fields | _as_original(fields), ("correct",))
+            except InputError as error:
+                raise InputError(f"{row.place}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Item(Case):
+    error_steps: frozenset[int]  # from 1, and some lie past the last step
+
+
+def official_row(name: str, prediction: Prediction | None) -> dict[str, Any]:
+    if prediction is None:
+        return {"idx": name, "validity": False}
+    scores: dict[str, Any] = {"step_level_validity_labels": prediction.verdicts}
+    if prediction.p_correct:
+        scores["step_level_validity_scores"] = prediction.p_correct
+    if prediction.redundant is not None:
+        scores["step_level_redundancy_labels"] = prediction.redundant
+    return {"idx": name, "scores": scores}
+
+
+def _item(row: Fields, categories: Sequence[str] = _CATEGORIES) -> _Item:
+    trace, category = prmbench_trace(row), row["classification"]
+    if category not in categories:
+        raise InputError(f"{category!r} is none of PRMBench's categories.")
+    problem = str(row.get("original_question") or trace.problem)
+    return _Item(
+        trace.id, category, problem, trace.first_error, trace, frozenset(row["error_steps"])
+    )
+
+
+def _as_original(row: Fields) -> Fields:
+    original = {f"modified_{part}": row.get(f"original_{part}") for part in ("question", "process")}
+    return original | {"classification": "correct", "error_steps": []}
+
+
+def _good_f1(passed: float, failed: float, missed: float, caught: float) -> float:
+    return percent(2 * passed, 2 * passed + failed + missed)
+
+
+def _prm_score(passed: float, failed: float, missed: float, caught: float) -> float:
+    return (_good_f1(passed, failed, missed, caught) + _good_f1(caught, missed, failed, passed)) / 2

@@ -1,0 +1,25 @@
+"""ProcessBench: first-error F1 on each of four subsets, and their plain mean."""
+
+from statistics import fmean
+
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.benchmarks.benchmark import Scores, Totals
+from gprm_jax.evaluate.benchmarks.traces import Traces, class_accuracies, first_error_f1
+
+SUBSETS = ("gsm8k", "math", "olympiadbench", "omnimath")
+
+
+class ProcessBench(Traces):
+    title, headline, whole_size = "ProcessBench", "mean_f1", 3400
+
+    def subset_of(self, name: str) -> str:
+        if (subset := name.rpartition("-")[0]) not in SUBSETS:
+            raise InputError(
+                f"The id {name!r} is not one of ProcessBench's, such as gsm8k-0. "
+                "For a file of your own, use `gprm eval traces`."
+            )
+        return subset
+
+    def score(self, totals: Totals) -> Scores:
+        each = {subset: first_error_f1(totals[subset]) for subset in SUBSETS if subset in totals}
+        return each | {"mean_f1": fmean(each.values())} | class_accuracies(totals)

@@ -1,0 +1,37 @@
+"""One self-contained HTML page: the scores, plots, and the solutions that were misjudged."""
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case
+from gprm_jax.evaluate.benchmarks.scoring import Predictions
+from gprm_jax.evaluate.benchmarks.view import cells, remarks, table_of
+
+MOST_SHOWN = 500
+
+
+def html_report(
+    benchmark: Benchmark, cases: Sequence[Case], predictions: Predictions, result: dict[str, Any]
+) -> str:
+    misjudged = [
+        (case, said)
+        for case in cases
+        if (said := predictions.get(case.id)) and not benchmark.is_right(case, said)
+    ]
+    table = table_of(result)
+    column = list(table["columns"]).index(result["headline"])
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = (resources.files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
+    page = environment.from_string(template).render(
+        result=result,
+        table=table,
+        cells=cells,
+        remarks=remarks(result),
+        others=[(name, values[column]) for name, values in table["rows"].items()],
+        misjudged=misjudged[:MOST_SHOWN],
+        misjudged_count=len(misjudged),
+    )
+    return page.encode(errors="replace").decode()  # a stranger's file may hold half a character

@@ -1,0 +1,96 @@
+"""A benchmark's result as a table and some lines, for the terminal and the HTML report alike."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from gprm_jax.console import printable
+from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
+
+_CLASSES = {
+    "accuracy_with_error": "solutions with an error",
+    "accuracy_without_error": "solutions without",
+    "accuracy_on_wrong_steps": "wrong steps",
+    "accuracy_on_right_steps": "right steps",
+}
+
+
+def table_of(result: dict[str, Any]) -> dict[str, Any]:
+    published = published_table(result["benchmark"])
+    columns = published["columns"] or {"f1": "F1"}
+    ours = [result.get(key) for key in columns]
+    return published | {
+        "columns": columns,
+        "ours": ours,
+        "caption": f"{AUTHORS_FIGURES} {published['note']}".strip(),
+    }
+
+
+def remarks(result: dict[str, Any]) -> list[str]:
+    low, high = result["interval"]
+    lines = [
+        f"{result['headline']} is {result[result['headline']]:.1f}; its 95% interval over problems "
+        f"is {low:.1f} to {high:.1f}.",
+        f"Coverage: {result['coverage']:.1f}% of {result['cases']:,} cases."
+        + f" {result['uncovered']}" * (result["coverage"] < 100),
+    ]
+    if result["forced_share"] is not None:
+        lines.append(
+            "Verdicts forced: {forced_share:.1%}. Analyses cut off: {cut_off_share:.1%}.".format(
+                **result
+            )
+        )
+    if classes := [
+        f"{result[key]:.1f} on {what}" for key, what in _CLASSES.items() if key in result
+    ]:
+        lines.append(f"Accuracy: {', '.join(classes)}.")
+    places = ", ".join(f"{share:.1f}% {place}" for place, share in result["first_errors"].items())
+    lines.append(f"First errors, of those covered: {places}.")
+    if result["is_subset"]:
+        lines.append(
+            f"This is a subset: the whole benchmark has {result['whole_size']:,} cases, so the "
+            "score is not directly comparable with the authors'."
+        )
+    if found := result.get("calibration"):
+        lines.append(
+            "Calibration: expected error {expected_error:.3f}, Brier {brier:.3f}.".format(**found)
+        )
+    if sweep := result.get("sweep"):
+        best = max(sweep["points"], key=lambda point: point["score"])
+        lines.append(
+            f"The best threshold on this very data, {best['threshold']}, gives "
+            f"{best['score']:.1f}. {sweep['note']}"
+        )
+    return lines
+
+
+def cells(values: list[float | None]) -> list[str]:
+    return ["–" if value is None else f"{value:.1f}" for value in values]
+
+
+def score_table(title: str, headings: list[str], first: str = "") -> Table:
+    columns = (Column(heading, justify="right") for heading in headings)
+    return Table(
+        first,
+        *columns,
+        title=title,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+    )
+
+
+def show_result(result: dict[str, Any]) -> None:
+    shown, console = table_of(result), Console(markup=False, highlight=False, emoji=False)
+    table = score_table(result["title"], list(shown["columns"].values()))
+    table.add_row(printable(result["name"]), *cells(shown["ours"]), style="bold", end_section=True)
+    for name, values in shown["rows"].items():
+        table.add_row(f"{name} *", *cells(values), style="dim")
+    console.print(table)
+    if shown["rows"]:
+        console.print(f"* {shown['caption']}\n", style="dim")
+    for line in remarks(result):
+        console.print(line)
+    console.print(f"\nReport: {result['report']}", soft_wrap=True)

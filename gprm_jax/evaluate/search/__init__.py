@@ -1,0 +1,1 @@
+"""Test-time search: a policy proposes solutions, and the judge picks."""

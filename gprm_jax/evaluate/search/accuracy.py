@@ -1,0 +1,86 @@
+"""Which way of picking a solution gets a problem right, and the means over each set."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from gprm_jax.evaluate.search.candidates import COMBINE, Candidate, best_place
+from gprm_jax.evaluate.search.grader import Grader
+from gprm_jax.judge.trace import StepJudgment
+from gprm_jax.storage.results import Result
+
+
+def answer_groups(grader: Grader, answers: Sequence[str | None]) -> list[int | None]:
+    """For each answer, the place of the first one that equals it."""
+    groups: list[int | None] = []
+    for place, answer in enumerate(answers):
+        firsts = (first for first in dict.fromkeys(groups) if first is not None)
+        equal = (first for first in firsts if grader.is_same(answers[first] or "", answer or ""))
+        groups.append(next(equal, place) if answer else None)
+    return groups
+
+
+def outcomes(row: Result, combine: str) -> dict[str, float]:
+    """From a stored row: 1 where a way of picking is right. A time-out is not."""
+    solutions = row["solutions"]
+    right = [bool(solution["correct"]) for solution in solutions]
+
+    def voted(weights: Sequence[float]) -> bool:
+        votes: dict[int, float] = defaultdict(float)
+        for solution, weight in zip(solutions, weights, strict=True):
+            if solution["group"] is not None:
+                votes[solution["group"]] += weight
+        return right[max(votes, key=votes.__getitem__, default=0)]
+
+    found = {"pass@1": fmean(right), "maj@N": voted([1] * len(right)), "pass@N": any(right)}
+    if None not in (rewards := [solution["reward"] for solution in solutions]):
+        found["rm@N"] = right[rewards.index(max(rewards))]
+    judged = [
+        Candidate((), tuple(StepJudgment(**s) for s in each["judgments"])) for each in solutions
+    ]
+    if "guided" in row:
+        found["judged"] = bool(row["guided"]["correct"])
+    elif any(candidate.judgments for candidate in judged):
+        found["judged"] = right[best_place(judged, combine)]
+        found["weighted_vote"] = voted([candidate.score(combine) for candidate in judged])
+        found |= {f"judged_by_{name}": right[best_place(judged, name)] for name in COMBINE}
+    return found
+
+
+def summarise(rows: Iterable[Result], combine: str) -> dict[str, Any]:
+    """Scores for each set, and their plain means. Problems that failed are counted apart."""
+    scores: dict[str, list[dict[str, float]]] = defaultdict(list)
+    tokens: dict[str, Counter[str]] = defaultdict(Counter)
+    totals = Counter(problems=0, failed=0, grading_time_outs=0)
+    sizes = set()
+    for row in rows:
+        totals["problems"] += 1
+        tokens[row["set"]].update(row.get("tokens", {}))
+        if "error" in row:
+            totals["failed"] += 1
+            continue
+        scores[row["set"]].append(outcomes(row, combine))
+        sizes.add(len(row["solutions"]))
+        graded = row["solutions"] + [row["guided"]] if "guided" in row else row["solutions"]
+        totals["grading_time_outs"] += sum(solution["correct"] is None for solution in graded)
+    means = {
+        name: {key: 100 * v for key, v in _means(each).items()} for name, each in scores.items()
+    }
+    overall, n = _means(list(means.values())), max(sizes, default=0)
+    sets = {
+        name: _also_numbered(each, n)
+        | {"problems": len(scores[name]), "tokens": dict(tokens[name])}
+        for name, each in means.items()
+    }
+    spent = dict(sum(tokens.values(), Counter()))
+    return _also_numbered(overall, n) | {"n": n, **totals, "tokens": spent, "sets": sets}
+
+
+def _means(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    shared = [key for key in rows[0] if all(key in row for row in rows)] if rows else []
+    return {key: fmean(row[key] for row in rows) for key in shared}
+
+
+def _also_numbered(scores: dict[str, float], n: int) -> dict[str, Any]:
+    return scores | {key.replace("@N", f"@{n}"): value for key, value in scores.items()}

@@ -1,0 +1,61 @@
+"""Best-of-N: judge whole solutions, and keep the best."""
+
+from collections.abc import Sequence
+
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.search.candidates import Candidate, best_place
+from gprm_jax.evaluate.search.policy import Policy, Writer
+from gprm_jax.generate.tasks import Task, run_tasks, together
+from gprm_jax.judge.judge import Judge, Judging
+from gprm_jax.judge.splitting import split_steps
+from gprm_jax.judge.trace import Trace
+
+
+def best_of_n(
+    judge: Judge,
+    problem: str,
+    solutions: Policy | Sequence[str | Sequence[str]],
+    *,
+    n: int = 8,
+    combine: str = "min",
+) -> list[Candidate]:
+    """The judged solutions, best first: those given, as texts or lists of steps, or `n` sampled.
+
+    `combine` makes one score of a solution's steps: "min", "product", "mean" or "last".
+    """
+    Candidate(()).score(combine)  # a mistyped name is refused before the work
+    if isinstance(solutions, Policy):
+        writer = solutions._writer
+        [candidates] = run_tasks(writer.generator, [sample(writer, Trace(problem, "?").problem, n)])
+    elif isinstance(solutions, str) or not solutions:
+        raise InputError("Give a Policy, or a list of solutions.")
+    else:
+        candidates = [Candidate(Trace(problem, steps).steps) for steps in solutions]
+    [left] = run_tasks(judge._judging.generator, [judge_all(judge._judging, problem, candidates)])
+    return [left.pop(best_place(left, combine)) for _ in candidates]
+
+
+def sample(writer: Writer, problem: str, n: int) -> Task[list[Candidate]]:
+    return [
+        Candidate(tuple(split_steps(text))) for text in (yield from writer.go_on(problem, (), n))
+    ]
+
+
+def judge_all(
+    judging: Judging, problem: str, candidates: Sequence[Candidate]
+) -> Task[list[Candidate]]:
+    """One that is empty or too long stays unjudged, and so ranks last."""
+    errors: list[InputError] = []
+
+    def judged(steps: tuple[str, ...]) -> Task[Candidate]:
+        try:
+            return Candidate(steps, (yield from judging.solution(Trace(problem, steps))).steps)
+        except InputError as error:
+            errors.append(error)
+            return Candidate(steps)
+
+    distinct = list(dict.fromkeys(candidate.steps for candidate in candidates))
+    found = dict(zip(distinct, (yield from together(list(map(judged, distinct)))), strict=True))
+    if len(errors) == len(distinct):
+        raise InputError(f"No solution could be judged. {errors[0]}")
+    return [found[candidate.steps] for candidate in candidates]

@@ -1,0 +1,50 @@
+"""Candidate solutions, and how the judge's step scores make one score of each."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.search.answers import final_answer
+from gprm_jax.judge.trace import StepJudgment
+
+COMBINE: dict[str, Callable[[Sequence[float]], float]] = {
+    "min": min,
+    "product": math.prod,
+    "mean": fmean,
+    "last": lambda scores: scores[-1],
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A solution, with the judgments of its steps if it could be judged."""
+
+    steps: tuple[str, ...]
+    judgments: tuple[StepJudgment, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self.steps)
+
+    @property
+    def answer(self) -> str | None:
+        """The last \\boxed{…}, or what the solution states to be its answer."""
+        return final_answer(self.text)
+
+    def score(self, combine: str = "min") -> float:
+        """From the steps' p_correct, by "min", "product", "mean" or "last". 0 if not judged."""
+        if combine not in COMBINE:
+            raise InputError(f"combine must be one of {', '.join(COMBINE)}, not {combine!r}.")
+        return COMBINE[combine]([step.p_correct for step in self.judgments] or [0])
+
+
+def best_place(candidates: Sequence[Candidate], combine: str) -> int:
+    """Log-odds break the ties of saturated probabilities, and after that the first wins."""
+
+    def rank(place: int) -> tuple[float, float]:
+        odds = [step.log_odds for step in candidates[place].judgments] or [-math.inf]
+        return candidates[place].score(combine), odds[-1] if combine == "last" else min(odds)
+
+    return max(range(len(candidates)), key=rank)

@@ -1,0 +1,97 @@
+"""Greedy guided search: propose next steps, complete each, judge the step, keep the best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gprm_jax.errors import GprmError, InputError
+from gprm_jax.evaluate.search.answers import final_answer
+from gprm_jax.evaluate.search.candidates import Candidate
+from gprm_jax.evaluate.search.policy import BETWEEN_STEPS, Policy, Writer
+from gprm_jax.generate.tasks import Task, results_or_errors, together
+from gprm_jax.judge.judge import Judge, Judging
+from gprm_jax.judge.trace import StepJudgment, Trace
+
+
+class GuidedSettings(NamedTuple):
+    n: int
+    look_ahead: bool
+    max_steps: int
+
+
+@dataclass
+class _Search:
+    problem: str
+    steps: list[str] = field(default_factory=list)
+    judgments: list[StepJudgment] = field(default_factory=list)
+    ahead: list[str] = field(default_factory=list)  # how the last chosen step was completed
+    options: list[list[str]] = field(default_factory=list)  # next steps, each with its future
+    is_finished: bool = False
+    error: GprmError | None = None
+
+
+def guided_search(
+    judge: Judge,
+    problem: str,
+    policy: Policy,
+    *,
+    n: int = 8,
+    look_ahead: bool = True,
+    max_steps: int = 30,
+) -> Candidate:
+    """A solution built from the best of `n` proposals for each step.
+
+    With `look_ahead`, each proposal is first completed, so that the judge has a future to read.
+    """
+    if min(n, max_steps) < 1:
+        raise InputError("n and max_steps must be positive.")
+    settings, problems = GuidedSettings(n, look_ahead, max_steps), [Trace(problem, "?").problem]
+    [found] = search_all(judge._judging, policy._writer, problems, settings)
+    if isinstance(found, GprmError):
+        raise found
+    return found
+
+
+def search_all(
+    judging: Judging, writer: Writer, problems: Sequence[str], settings: GuidedSettings
+) -> list[Candidate | GprmError]:
+    """In each round the policy works on every problem, and then the judge."""
+    searches = [_Search(problem) for problem in problems]
+    for _ in range(settings.max_steps):
+        for generator, work in [
+            (writer.generator, lambda search: _propose(writer, search, settings)),
+            (judging.generator, lambda search: _choose(judging, search, settings)),
+        ]:
+            active = [search for search in searches if not (search.is_finished or search.error)]
+            for search, error in zip(
+                active, results_or_errors(generator, map(work, active)), strict=True
+            ):
+                search.error = error
+    # What lies ahead of the last round was not judged, but it holds the answer.
+    return [s.error or Candidate((*s.steps, *s.ahead), tuple(s.judgments)) for s in searches]
+
+
+def _propose(writer: Writer, search: _Search, settings: GuidedSettings) -> Task[None]:
+    def completed(step: str) -> Task[list[str]]:
+        if not settings.look_ahead or final_answer(step):
+            return [step]
+        [text] = yield from writer.go_on(search.problem, [*search.steps, step], 1)
+        return [step, *filter(None, map(str.strip, text.split(BETWEEN_STEPS)))]
+
+    kept = [search.ahead] if search.ahead else []
+    wanted = settings.n - len(kept)
+    texts = (yield from writer.go_on(search.problem, search.steps, wanted, True)) if wanted else []
+    fresh = [text for text in dict.fromkeys(texts) if text and [text] != search.ahead[:1]]
+    search.options = kept + (yield from together(list(map(completed, fresh))))
+    search.is_finished = not search.options
+
+
+def _choose(judging: Judging, search: _Search, settings: GuidedSettings) -> Task[None]:
+    history = [judgment.correct for judgment in search.judgments]
+    traces = [Trace(search.problem, search.steps + option) for option in search.options]
+    judged = yield from together([judging.step(trace, history) for trace in traces])
+    best = max(range(len(judged)), key=lambda i: (judged[i].p_correct, judged[i].log_odds))
+    step, *search.ahead = search.options[best]
+    search.steps.append(step)
+    search.judgments.append(judged[best])
+    search.is_finished = not search.ahead and (settings.look_ahead or bool(final_answer(step)))

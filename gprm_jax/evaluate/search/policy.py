@@ -1,0 +1,94 @@
+"""The model whose solutions are searched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from gprm_jax.errors import GprmError
+from gprm_jax.generate.generator import Generator, Request, derive_seed
+from gprm_jax.generate.opening import added_tokens, open_model, start
+from gprm_jax.generate.tasks import Task
+from gprm_jax.judge.choice import engine_sizes
+from gprm_jax.judge.markers import Wording, make_inert
+from gprm_jax.model.tokenizer import Message
+from gprm_jax.settings import Settings
+from gprm_jax.storage.files import PathLike
+
+INSTRUCTION = (
+    "Solve the problem one step at a time, with a blank line between steps. "
+    "Finish by writing the answer in \\boxed{}."
+)
+BETWEEN_STEPS = "\n\n"
+
+_LONGEST_STEP = 512  # tokens
+_WORDING = Wording("", "[CORRECT]", "[INCORRECT]")
+
+
+class PolicySettings(Settings):
+    instruction: str = INSTRUCTION
+    temperature: NonNegativeFloat = 0.7
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    max_new_tokens: PositiveInt = 2048
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Writer:
+    """What is behind `Policy`."""
+
+    generator: Generator
+    settings: PolicySettings
+    added_tokens: tuple[str, ...] = ()
+
+    def go_on(
+        self, problem: str, steps: Sequence[str], n: int, one_step: bool = False
+    ) -> Task[list[str]]:
+        """`n` texts that follow `steps`: up to the end of the solution, or of `one_step`."""
+        given = self.settings
+        system = [Message("system", given.instruction)] if given.instruction else []
+        request = Request(
+            (*system, Message("user", make_inert(problem, _WORDING, self.added_tokens))),
+            prefix="".join(step + BETWEEN_STEPS for step in steps),
+            n=n,
+            seed=derive_seed(given.seed, problem, steps, one_step),
+            stops=(BETWEEN_STEPS,) * one_step,
+            max_new_tokens=min(
+                given.max_new_tokens, _LONGEST_STEP if one_step else given.max_new_tokens
+            ),
+            temperature=given.temperature,
+            top_p=given.top_p,
+        )
+        [replies] = yield [request]
+        for reply in replies:
+            if reply.failure:
+                raise GprmError(f"The policy failed: {reply.detail}")
+        return [reply.text.strip() for reply in replies]
+
+
+class Policy:
+    """A model that writes solutions. Make one with `from_pretrained`."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathLike,
+        *,
+        instruction: str = INSTRUCTION,
+        temperature: float = 0.7,
+        top_p: float = 0.95,
+        max_new_tokens: int = 2048,
+        seed: int = 0,
+        dtype: str = "auto",
+        cache_tokens: int | None = None,
+    ) -> Self:
+        """Any model that `Judge.from_pretrained` takes. `cache_tokens` is its own memory budget."""
+        opened = open_model(model)
+        values = {"temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
+        settings = PolicySettings.parse(values | {"instruction": instruction, "seed": seed}, "")
+        generator = start(opened, dtype, engine_sizes(cache_tokens))
+        return cls(Writer(generator, settings, added_tokens(opened)))

@@ -1,0 +1,124 @@
+"""Maths problems with their gold answers, and solutions that were sampled for them already."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gprm_jax.data.layouts import Fields
+from gprm_jax.data.overlap import normalise
+from gprm_jax.data.sources import Source
+from gprm_jax.data.tables import file_rows
+from gprm_jax.errors import InputError
+from gprm_jax.evaluate.search.answers import final_answer, last_boxed
+from gprm_jax.judge.splitting import split_steps
+from gprm_jax.judge.trace import Trace
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A stored solution, with whatever else its file says of it."""
+
+    steps: tuple[str, ...]
+    is_right: bool | None = None
+    answer: str | None = None
+    reward: float | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    set: str
+    text: str
+    gold: str | None
+    sampled: tuple[Sampled, ...]
+
+
+def read_problems(source: Source) -> Iterator[Problem]:
+    """Each file is a set."""
+    for file in source.files():
+        name = re.sub(r"(\.(jsonl?|parquet|gz))+$", "", file.name)
+        for index, row in enumerate(file_rows(file)):
+            try:
+                fields = row.fields()
+                text = _first(fields, "problem", "question", "prompt")
+                number = _first(fields, "id", "idx")
+                name_of_row = str(index if number is None else number)
+                yield Problem(
+                    name_of_row, name, Trace(text, "?").problem, _gold(fields), _sampled(fields)
+                )
+            except (ValueError, TypeError, KeyError, IndexError) as error:
+                reason = (
+                    error if isinstance(error, InputError) else f"not a known layout ({error!r})."
+                )
+                raise InputError(f"{row.place}: {reason}") from None
+
+
+def with_gold(problems: list[Problem], source: Source) -> list[Problem]:
+    """Joined by id. Since ids repeat between sets, the text settles which is meant."""
+    by_id: dict[str, list[Problem]] = {}
+    for known in read_problems(source):
+        by_id.setdefault(known.id, []).append(known)
+
+    def joined(problem: Problem) -> Problem:
+        found = by_id.get(problem.id, [])
+        if len(found) > 1:
+            found = [known for known in found if normalise(known.text) == normalise(problem.text)]
+        return replace(problem, gold=found[0].gold) if found else problem
+
+    return list(map(joined, problems))
+
+
+def _first(row: Fields, *names: str) -> Any:
+    return next((row[name] for name in names if row.get(name) is not None), None)
+
+
+def _gold(row: Fields) -> str | None:
+    gold = _first(row, "final_answer", "gt", "ground_truth", "expected_answer", "answer")
+    if gold is None:
+        return last_boxed(row["solution"]) if isinstance(row.get("solution"), str) else None
+    gold = gold[0] if isinstance(gold, list) else gold
+    gold = str(int(gold) if isinstance(gold, float) and gold.is_integer() else gold).strip()
+    is_worked = re.search(r"^(A:|####)", gold, re.MULTILINE)  # as GSM8K's are
+    return (final_answer(gold) if is_worked else gold) or None
+
+
+def _sampled(row: Fields) -> tuple[Sampled, ...]:
+    if named := [
+        value for value in row.values() if isinstance(value, dict) and "solution" in value
+    ]:
+        return tuple(
+            Sampled(_steps(each["solution"]), _flag(each.get("is_correct"))) for each in named
+        )
+    solutions = _first(row, "solutions", "code", "steps") or []
+    if not isinstance(solutions, list) or (
+        "steps" in row and any(isinstance(s, str) for s in solutions)
+    ):
+        raise InputError(
+            "'solutions' must be a list of texts, or 'steps' a list of lists of steps."
+        )
+    nothing = [None] * len(solutions)
+    columns = (
+        _first(row, *names) or nothing
+        for names in [("labels", "score"), ("pred",), ("pred_score",)]
+    )
+    return tuple(
+        Sampled(_steps(text), _flag(flag), None if answer is None else str(answer), _reward(reward))
+        for text, flag, answer, reward in zip(solutions, *columns, strict=True)
+    )
+
+
+def _steps(solution: Any) -> tuple[str, ...]:
+    steps = split_steps(solution) if isinstance(solution, str) else solution
+    return Trace("?", steps).steps if steps else ()
+
+
+def _flag(value: Any) -> bool | None:
+    if value not in (None, 0, 1):
+        raise InputError(f"a right/wrong flag must be true or false, not {value!r}.")
+    return None if value is None else bool(value)
+
+
+def _reward(value: Any) -> float | None:
+    value = value[0] if isinstance(value, list) else value
+    return None if value is None else float(value)

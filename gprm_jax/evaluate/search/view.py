@@ -1,0 +1,42 @@
+"""A search's result, for the terminal."""
+
+from typing import Any
+
+from rich.console import Console
+
+from gprm_jax.console import printable
+from gprm_jax.evaluate.benchmarks.view import cells, score_table
+from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
+
+_COLUMNS = ("pass@1", "maj@N", "pass@N", "rm@N", "judged", "weighted_vote")
+
+
+def show_search(result: dict[str, Any]) -> None:
+    console, keys = (
+        Console(markup=False, highlight=False, emoji=False),
+        [k for k in _COLUMNS if k in result],
+    )
+    headings = [key.replace("@N", f"@{result['n']}").replace("_", " ") for key in keys]
+    table = score_table(f"Search: {result['search']}", ["Problems", *headings, "Tokens"], "Set")
+    rows = result["sets"] | ({"mean of the sets": result} if len(result["sets"]) > 1 else {})
+    for name, row in rows.items():
+        scores = cells([row[key] for key in keys])
+        table.add_row(
+            printable(name), str(row["problems"]), *scores, f"{sum(row['tokens'].values()):,}"
+        )
+    console.print(table)
+    console.print(f"Right and wrong are from {result['graded_by']}.")
+    if result["grading_time_outs"]:
+        console.print(
+            f"{result['grading_time_outs']} answers ran out of grading time, and score 0."
+        )
+    for name, count in result["tokens"].items():
+        console.print(f"{name.replace('_', ' ').capitalize()} tokens: {count:,}")
+    if "judged" in result:
+        published = published_table(result["search"])
+        table = score_table(AUTHORS_FIGURES, list(published["columns"].values()))
+        for name, values in published["rows"].items():
+            table.add_row(name, *cells(values))
+        console.print("", table, published["note"], style="dim", sep="\n")
+    if "out" in result:
+        console.print(f"Solutions: {result['out']}", soft_wrap=True)
