@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+export JAX_PLATFORMS ?= cpu
 
 .PHONY: quickstart test lint
 

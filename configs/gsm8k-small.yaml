@@ -20,14 +20,14 @@ data:
   exclude: [processbench]
 
 sft:
-  steps: 60
+  steps: 40
   batch_size: 4
   learning_rate: 3.0e-4
   warmup_steps: 4
   row_length: 448
   remat: false
-  validate_every: 30
-  checkpoint_every: 30
+  validate_every: 20
+  checkpoint_every: 20
 
 mining: {candidates: 32}
 

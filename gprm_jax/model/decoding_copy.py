@@ -20,9 +20,11 @@ def decodes_in_place(config: ModelConfig, mesh: Mesh) -> bool:
 def decoding_copy(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Decoder:
     """Cast, unstack and reshard in one compiled program. Nothing passes through host memory."""
     if decodes_in_place(config, mesh):
-        return Decoder(config, _relabel(weights, mesh.local_mesh), mesh.local_mesh, dtype)
-    local = decoding_mesh(config, mesh.local_devices)
-    return Decoder(config, _relabel(_copy(config, weights, mesh, dtype), local), local, dtype)
+        local = Mesh(mesh.local_mesh.devices, AXES, axis_types=mesh.axis_types)
+    else:
+        local = decoding_mesh(config, mesh.local_devices)
+        weights = _copy(config, weights, mesh, dtype)
+    return Decoder(config, _relabel(weights, local), local, dtype)
 
 
 def move_to_decoding(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Decoder:

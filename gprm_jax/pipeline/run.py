@@ -250,6 +250,8 @@ def _store(folder: Path, records: Iterable[Record], funnel: Funnel) -> Summary:
 
 
 def _show_funnels(summary: Summary) -> Summary:
-    for funnel in summary["funnels"]:
+    """Where both stages read the same data, it is shown once."""
+    first, *others = summary["funnels"]
+    for funnel in [first, *(f for f in others if f | {"stage": first["stage"]} != first)]:
         show_funnel(funnel)
     return summary

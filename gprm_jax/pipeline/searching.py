@@ -12,10 +12,11 @@ from typing import Any
 from gprm_jax.console import say
 from gprm_jax.data.sources import Source
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.evaluate.search import accuracy, best_of_n, guided
+from gprm_jax.evaluate.search import accuracy, best_of_n
 from gprm_jax.evaluate.search.answers import final_answer
 from gprm_jax.evaluate.search.candidates import Candidate
 from gprm_jax.evaluate.search.grader import Grader
+from gprm_jax.evaluate.search.guided import GuidedSettings, search_all
 from gprm_jax.evaluate.search.policy import PolicySettings, Writer
 from gprm_jax.evaluate.search.problems import Problem, Sampled, read_problems, with_gold
 from gprm_jax.generate.generator import Generator, derive_seed
@@ -71,7 +72,7 @@ class Search:
     policy_settings: PolicySettings
     policy_cache_tokens: int | None
     dtype: str
-    guided: guided.GuidedSettings | None = None
+    guided: GuidedSettings | None = None
 
     def run(self, problems: list[Problem], combine: str, out: Path | None) -> dict[str, Any]:
         name = "guided" if self.guided else "best-of-n"
@@ -137,7 +138,7 @@ class Search:
                 _counting(tokens, "policy", writer.generator),
                 _counting(tokens, "judge", judging.generator),
             ):
-                built = guided.search_all(judging, writer, texts, self.guided)
+                built = search_all(judging, writer, texts, self.guided)
         elif self.judge:
             judging = self._judging
             ready = {i: each for i, each in enumerate(found) if not isinstance(each, GprmError)}

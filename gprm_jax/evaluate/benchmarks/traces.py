@@ -21,9 +21,7 @@ class Traces(Benchmark):
         if not cases:
             raise InputError(f"No solution in {source.name} is labelled up to its first error.")
         if len(cases) < len(traces):
-            warn(
-                f"{len(traces) - len(cases)} solutions are left out: their labels have gaps."
-            )
+            warn(f"{len(traces) - len(cases)} solutions are left out: their labels have gaps.")
         [(name, times)] = Counter(case.id for case in cases).most_common(1)
         if times > 1:
             raise InputError(f"{source.name} has the id {name!r} {times} times. Ids must differ.")

@@ -1,0 +1,52 @@
+"""docs/own-domain.md, followed command by command with a small model and a scripted teacher."""
+
+import json
+import re
+import shlex
+
+import yaml
+from fake_endpoint import scripted_teacher, serving
+from support import ROOT, SHORT_TEMPLATE, gprm, read_lines, write_lines
+
+PAGE = (ROOT / "docs/own-domain.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+def test_a_labelled_file_becomes_an_exported_judge(smoke_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example, recipe = json.loads(blocks("json")[0]), yaml.safe_load(blocks("yaml")[0])
+    rows = [
+        {
+            "id": str(n),
+            "problem": f"Bake {n}",
+            "steps": ["Mix", "BAD" if n % 2 else "Heat"],
+            "labels": [True, not n % 2],
+        }
+        for n in range(40)
+    ]
+    assert rows[0].keys() == example.keys()
+    write_lines("labelled.jsonl", rows)
+    small = {"steps": 2, "batch_size": 2, "row_length": 512}
+    recipe |= {"model": str(smoke_run / "hf"), "mining": None, "sft": small, "grpo": small}
+    recipe["protocol"] |= {"template": SHORT_TEMPLATE, "max_new_tokens": 48}
+    recipe["engine"] = {"slots": 16, "cache_tokens": 4096, "prefill_tokens": 256, "page_size": 16}
+    (tmp_path / "kitchen.yaml").write_text(yaml.safe_dump(recipe))
+    commands = [
+        shlex.split(line)
+        for block in blocks("bash")
+        for line in block.replace("\\\n", "").splitlines()
+    ]
+    with serving(scripted_teacher) as server:
+        for command in (words[1:] for words in commands if words[0] == "gprm"):
+            gprm(*(server.url if word == "$TEACHER" else word for word in command))
+    assert recipe["protocol"]["domain"] in server.bodies[0]["messages"][0]["content"]
+    assert all(all(row["analyses"]) for row in read_lines("annotated.jsonl"))
+    assert len(read_lines("judged.jsonl")) == 40
+    assert max(row["sampler_gap"] for row in read_lines("runs/kitchen/grpo/metrics.jsonl")) < 1e-4
+    for run, stages in [("kitchen", "by SFT and then GRPO,"), ("labels-only", "by GRPO,")]:
+        assert stages in (tmp_path / f"runs/{run}/hf/README.md").read_text()
+        saved = json.loads((tmp_path / f"runs/{run}/hf/gprm_protocol.json").read_text())
+        assert saved["domain"] == recipe["protocol"]["domain"]
