@@ -70,6 +70,6 @@ def scripted_teacher(body):
     instruction = system[0] if system else question
     headings = re.findall(r"(?m)^([A-Z][a-z -]+:) [A-Z].*\?", instruction)
     right, wrong = re.findall(r'"((?:Verdict|Correct): \S+?)"', instruction)[:2]
-    judged = re.search(r"to judge:\nStep \d+: (.*)|Judge: (.*)", question)
+    judged = re.search(r"to judge:\nStep \d+: (.*)|Judge: (\S*)", question)
     parts = "".join(f"**{heading}** fine\n" for heading in headings)
     return parts + (wrong if "BAD" in (judged[1] or judged[2]) else right)
