@@ -3,7 +3,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 protocol:
-  max_new_tokens: 64
+  max_new_tokens: 72
   look_ahead: false
   template: |
     {{ problem }}
@@ -24,7 +24,7 @@ sft:
   batch_size: 4
   learning_rate: 3.0e-4
   warmup_steps: 4
-  row_length: 448
+  row_length: 576
   remat: false
   validate_every: 20
   checkpoint_every: 20
