@@ -13,6 +13,12 @@ class InputError(GprmError, ValueError):
     exit_status = 2
 
 
+class Unavailable(GprmError):
+    """Something that the work needs is away for the moment."""
+
+    exit_status = 75  # EX_TEMPFAIL: the same command may succeed later
+
+
 class Preempted(GprmError):
     """SIGTERM arrived and the work was saved."""
 

@@ -16,6 +16,9 @@ from gprm_jax.evaluate.search.problems import read_problems, with_gold
         ("The answer is **3.5**.", "3.5"),
         ("I get 7, or perhaps 8", None),
         (r"\boxed{3", None),
+        ("Thus, the final answer is:", None),
+        ("#### Case 1\nWe get 7", None),
+        ("3 + 4\n#### 7\n", "7"),
     ],
 )
 def test_only_a_stated_answer_counts(text, answer):
@@ -30,6 +33,7 @@ def test_only_a_stated_answer_counts(text, answer):
         ("4.5e33", r"4.5 \times 10^{33}", True),
         ("4.5e33", r"4.6 \times 10^{33}", False),
         ("0.0000001", "0.0000003", False),
+        ("0.0000001", "x = 0.0000003", False),
         ("1e-8", "0.00000001", True),
         ("7.4e-12", r"3.1 \times 10^{-12}", False),
         ("025", "25", True),

@@ -35,7 +35,7 @@ YES_OR_NO = {
     "incorrect": "No",
     "max_new_tokens": 24,
 }
-QUESTION = ("Answer Yes or No, and nothing else.", "Is a tomato a fruit?")
+QUESTION = ("Here is a question.", "Is a tomato a fruit?")
 
 
 @contextmanager

@@ -10,10 +10,12 @@ from processes import Job
 from support import ROOT, environment, error_of, gprm, read_lines, write_lines
 
 from gprm_jax import InputError
+from gprm_jax.errors import Unavailable
 from gprm_jax.pipeline.run_folder import RunFolder
 from gprm_jax.recipe import Recipe, load_recipe
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import as_path
+from gprm_jax.storage.results import ResultFile
 
 WEIGHTS = "hf/model.safetensors"
 
@@ -25,6 +27,7 @@ def test_sigkill_at_random_moments_changes_no_bit():
     result = json.loads(done.stdout)
     assert result["identical"] == dict.fromkeys(["weights", "examples", "losses", "scores"], True)
     assert [kill["stage"] for kill in result["kills"]] == ["sft", "sft", "grpo", "grpo"]
+    assert any(kill["left_half_a_save"] for kill in result["kills"])
 
 
 def test_sigterm_saves_at_the_next_step_and_a_second_job_is_refused(smoke_run, tmp_path):
@@ -47,10 +50,11 @@ def test_sigterm_saves_at_the_next_step_and_a_second_job_is_refused(smoke_run, t
     assert (tmp_path / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
 
 
-def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(smoke_run, tmp_path):
+@pytest.mark.parametrize("lost", ["4/weights", "4"])
+def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(smoke_run, tmp_path, lost):
     run = shutil.copytree(smoke_run, tmp_path / "run")
     shutil.rmtree(run / "hf")
-    shutil.rmtree(run / "grpo/checkpoints/4/weights")
+    shutil.rmtree(run / "grpo/checkpoints" / lost)
     log = gprm("run", "smoke", "--out", run).stderr
     assert "checkpoints/4 is damaged" in log and "Resuming after step 2." in log
     assert (run / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
@@ -68,6 +72,35 @@ def test_values_that_changed_on_disk_are_noticed(tmp_path):
     shutil.copytree(tmp_path / "2/w", tmp_path / "1/w", dirs_exist_ok=True)
     with pytest.raises(checkpoints.DamagedCheckpoint, match="wrong values in x"):
         checkpoints.restore(as_path(tmp_path / "1"), state)
+
+
+def test_a_checkpoint_that_cannot_be_reached_is_not_called_damaged(smoke_run, monkeypatch):
+    def outage(*_):
+        raise ValueError("UNAVAILABLE: HTTP response code: 503")
+
+    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", outage)
+    with pytest.raises(Unavailable, match="Nothing was changed"):
+        checkpoints.restore(as_path(smoke_run / "sft/checkpoints/100"), {})
+
+
+def test_an_export_of_other_weights_is_made_again(smoke_run, tmp_path):
+    run = shutil.copytree(
+        smoke_run, tmp_path / "run", ignore=shutil.ignore_patterns("hf", "exported.json")
+    )
+    gprm("export", run / "sft", run / "hf")
+    gprm("run", "smoke", "--out", run)
+    assert (run / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
+
+
+def test_a_kill_loses_none_of_the_retries_that_had_finished(tmp_path):
+    def fill(answer):
+        results = ResultFile(as_path(tmp_path / "out"), {})
+        return list(results.fill("", lambda: [3, 2, 1], lambda items: map(answer, items)))
+
+    fill(lambda _: {"error": "outage"})
+    with pytest.raises(ZeroDivisionError):
+        fill(lambda item: {"try": 2 + 0 / (item - 1)})
+    assert fill(lambda _: {"try": 3}) == [{"try": 2}, {"try": 2}, {"try": 3}]
 
 
 def resolved(run, *overrides):
@@ -107,6 +140,11 @@ def test_changed_data_is_refused_by_name(smoke_run, tmp_path):
     data = write_lines(tmp_path / "data.jsonl", [row])
     options = [f"model={smoke_run}/sft", f"data.train={data}", "sft.steps=1"]
     gprm("sft", "smoke", *options, "--out", tmp_path / "run")
+    later = write_lines(tmp_path / "later.jsonl", [row | {"problem": "q"}, row])
+    report = gprm(
+        "sft", "smoke", *options, f"data.stage2={later}", "--json", "--out", tmp_path / "run"
+    )
+    assert json.loads(report.stdout)["data"]["steps"] == 2 and "SFT 1/1" not in report.stderr
     write_lines(data, [row | {"labels": [False]}])
     assert "contents of data.train changed" in error_of(
         "sft", "smoke", *options, "--out", tmp_path / "run"

@@ -76,6 +76,12 @@ def test_grpo_is_skipped_when_no_verdicts_disagree(tmp_path):
     assert (tmp_path / "hf/model.safetensors").exists() and not (tmp_path / "grpo").exists()
 
 
+def test_a_run_that_trains_nothing_exports_nothing(tmp_path):
+    options = ["sft=null", "mining.candidates=2", "--out", tmp_path]
+    assert "No stage had anything" in error_of("run", "smoke", *options, status=1)
+    assert not (tmp_path / "hf").exists()
+
+
 def test_a_non_finite_loss_is_one_message_and_the_last_good_checkpoint_survives(tmp_path):
     # With this much decay the weights grow a thousandfold in every step.
     options = ["sft.weight_decay=1e5", "sft.warmup_steps=0", "sft.checkpoint_every=1"]

@@ -69,7 +69,13 @@ def test_processbench_by_hand(score):
         {"id": "gsm8k-0", "prediction": 2},
         {"id": "gsm8k-1", "prediction": 0},
         {"id": "gsm8k-2", "prediction": -1},
-        {"id": "gsm8k-4", "prediction": -1},
+        {
+            "id": "gsm8k-4",
+            "error": None,
+            "steps": [
+                {"correct": True, "p_correct": 1, "analysis": "", "forced": False, "more": 1}
+            ],
+        },
         {"id": "gsm8k-5", "prediction": "unsure"},
         {"id": "math-0", "prediction": 1},
         {"id": "math-1", "error": "failed"},

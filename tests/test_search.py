@@ -61,6 +61,15 @@ def test_guided_search_judges_each_step_with_its_future_and_reuses_the_chosen_on
     assert len(servers[0].bodies) - len(proposals) == 3 * look_ahead
 
 
+def test_a_solution_that_the_judge_refuses_ranks_last():
+    def limited(body):
+        return (400, {}, {}) if "endless" in str(body) else scripted_teacher(body)
+
+    with serving(limited) as server:
+        ranked = best_of_n(Judge.from_pretrained(server.url), "p", ["endless", "BAD"])
+    assert [(each.text, len(each.judgments)) for each in ranked] == [("BAD", 1), ("endless", 0)]
+
+
 def test_a_search_that_runs_out_of_rounds_keeps_its_last_completion(servers):
     policy, judge = Policy.from_pretrained(servers[0].url), Judge.from_pretrained(servers[1].url)
     found = guided_search(judge, "p", policy, n=2, max_steps=1)
@@ -152,7 +161,8 @@ def test_stored_flags_are_used_unless_regrading_is_asked_for(tmp_path):
     row = {"id": 7, "question": "q", "steps": [["\\boxed{2}"], ["\\boxed{0.5}"], ["\\boxed{1/2}"]]}
     file = write_lines(tmp_path / "in", [row | {"labels": [True, False, False]}])
     gold = write_lines(
-        tmp_path / "gold", [{"id": 7, "problem": "q", "final_answer": ["$\\frac12$"]}]
+        tmp_path / "gold",
+        [{"id": 7, "problem": "another", "answer": 2}, {"id": 7, "final_answer": ["$\\frac12$"]}],
     )
     assert "--gold" in error_of("search", "best-of-n", file, "--regrade")
     for options, expected in [

@@ -139,6 +139,7 @@ def test_convert_reports_bad_rows_writes_the_rest_and_overwrites_nothing_unasked
     gprm(*command)
     (tmp_path / "out").write_text("edited")
     assert "--overwrite" in error_of(*command)
+    assert "input folder" in error_of("data", "convert", tmp_path, "--out", tmp_path / "o.jsonl")
     assert "is the input" in error_of(*command[:-1], file, "--overwrite")
     assert (tmp_path / "out").read_text() == "edited"
 
@@ -159,8 +160,9 @@ def prm800k(steps, finish, generated=None, **flags):
 def test_prm800k_phase_one():
     steps = [rated(-1, 0, chosen=1), rated(-1, human={"text": "h"}, flagged=True), rated()]
     assert prm800k(steps, "give_up") == [
-        (("s1", "h"), (True, True), None),
+        (("s1",), (True,), (0,)),
         (("s0",), (False,), (0,)),
+        (("s1", "h"), (True, True), (1,)),
     ]
 
 
@@ -188,7 +190,7 @@ def test_the_real_prm800k_rows():
     assert (funnel.rows_in, funnel.dropped) == (10, {"a screening question": 1})
     rows = {str(index): row.value for index, row in enumerate(source.rows())}
     with_error = {n: r for n, r in rows.items() if r["label"]["finish_reason"] == "found_error"}
-    assert len(with_error) == 3 and len(traces.keys() & rows.keys()) == 9
+    assert len(with_error) == 3 and len({name.split("-")[0] for name in traces}) == 9
     for name, row in with_error.items():
         assert list(traces[name].steps) == row["question"]["pre_generated_steps"]
         assert (

@@ -181,6 +181,13 @@ def test_a_run_that_produces_nothing_says_why(solutions):
     assert rows is None and "24 × the reply is not a list of steps" in report["error"]
 
 
+def test_a_teacher_that_yields_nothing_is_not_paid_for_ever(tmp_path):
+    rows = [{"problem": f"p{n}", "generated_solution": "one\ntwo"} for n in range(2000)]
+    with serving(lambda _: choices("On and on", reason="length")) as server:
+        report, _ = data("synthesize", write_lines(tmp_path / "in", rows), server, status=1)
+    assert "cut off" in report["error"] and len(server.bodies) < 1000
+
+
 def test_a_killed_run_repeats_no_finished_call(solutions, tmp_path):
     gate, killed, answered = threading.Semaphore(30), threading.Event(), []
 
@@ -198,6 +205,7 @@ def test_a_killed_run_repeats_no_finished_call(solutions, tmp_path):
         command = ["data", "synthesize", solutions, "--teacher", server.url]
         with Job(*command, "--out", tmp_path / "out.jsonl", hosts=1) as job:
             job.wait_until(lambda: len(answered) == 30 and stored() == 30)
+            assert "Another job" in error_of(*command, "--out", tmp_path / "out.jsonl")
         killed.set()
         report, rows = data("synthesize", solutions, server)
     assert report["teacher"]["reused_replies"] == 30 and len(answered) == len(set(answered))

@@ -8,7 +8,7 @@ import sys
 from gprm_jax.cli import conversion, data, evaluation, judging, search, training
 from gprm_jax.cli.options import group
 from gprm_jax.console import say
-from gprm_jax.errors import GprmError
+from gprm_jax.errors import GprmError, Unavailable
 
 app = group("Train and run GPRM, a generative process reward model.")
 for commands in (training, judging, evaluation, search, conversion):
@@ -16,7 +16,6 @@ for commands in (training, judging, evaluation, search, conversion):
 app.add_typer(data.app, name="data")
 
 _LOST_HOST = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|Gloo|[Bb]arrier")
-_TRY_AGAIN = 75  # EX_TEMPFAIL
 
 
 def main() -> None:
@@ -36,7 +35,10 @@ def main() -> None:
             and "--distributed" in sys.argv
             and _LOST_HOST.search(first_line)
         ):
-            _fail(f"Another host was lost ({first_line}). The same command resumes.", _TRY_AGAIN)
+            _fail(
+                f"Another host was lost ({first_line}). The same command resumes.",
+                Unavailable.exit_status,
+            )
         raise
 
 

@@ -1,5 +1,6 @@
 """`gprm data`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -43,7 +44,8 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Turn any supported data into traces."""
-    _report(_job("convert", file, out, "maths", [], exclude, overwrite, limit).convert(), as_json)
+    job = _job("convert", file, out, "maths", [], exclude, overwrite, limit)
+    _run(job, job.convert, as_json)
 
 
 @app.command()
@@ -68,7 +70,7 @@ def synthesize(
     job = _job(
         "synthesize", file, out, recipe, overrides, exclude, overwrite, limit, teacher, dry_run
     )
-    _report(job.inject() if rules else job.synthesize(), as_json)
+    _run(job, job.inject if rules else job.synthesize, as_json)
 
 
 @app.command()
@@ -88,7 +90,7 @@ def annotate(
     job = _job(
         "annotate", file, out, recipe, overrides, exclude, overwrite, limit, teacher, dry_run
     )
-    _report(job.annotate(), as_json)
+    _run(job, job.annotate, as_json)
 
 
 @app.command()
@@ -109,7 +111,7 @@ def mine(
     if not (model or teacher):
         raise InputError("Give --model, --teacher, or both.")
     job = _job("mine", file, out, recipe, overrides, exclude, overwrite, limit, teacher, dry_run)
-    _report(job.mine(model), as_json)
+    _run(job, lambda: job.mine(model), as_json)
 
 
 def _job(
@@ -134,7 +136,9 @@ def _job(
     return DataJob(source, output, recipe.model_copy(update={"data": data}), *options)
 
 
-def _report(result: dict[str, Any], as_json: bool) -> None:
+def _run(job: "DataJob", work: Callable[[], dict[str, Any]], as_json: bool) -> None:
+    with job.output.held():
+        result = work()
     if "estimate" in result:
         return finish(result, as_json, _show_estimate)
     finish(result, as_json)

@@ -34,7 +34,8 @@ def traces_in(row: Fields, name: str) -> list[Trace]:
     if "prompt" in row and "completions" in row:  # TRL's stepwise supervision
         return [_own(row | {"problem": row["prompt"], "steps": row["completions"]}, name)]
     if "messages" in row:
-        return [Trajectory.from_messages(row["messages"]).trace(name)]
+        chat = Trajectory.from_messages(row["messages"]).trace(name)
+        return [_own(row | {"problem": chat.problem, "steps": chat.steps}, name)]
     return [_own(row, name)]  # which says what is missing
 
 

@@ -30,33 +30,27 @@ def _label(completion: dict[str, Any]) -> bool | None:
 
 
 def _phase_one(question: dict[str, Any], label: dict[str, Any], name: str) -> list[Trace]:
-    """The path that the labeller chose, and a trace that ends in each wrong alternative."""
-    problem, traces = question["problem"], []
-    steps: list[str] = []
-    labels: list[bool | None] = []
+    """A trace for each rated step of the chosen path, and for each wrong alternative to it.
+
+    Alternatives have no later steps. So no trace has any, or a future would mean "right".
+    """
+    traces: list[Trace] = []
+    path: list[tuple[str, bool | None]] = []
     for index, step in enumerate(label["steps"]):
         options, chosen = step["completions"] or [], step["chosen_completion"]
-        wrong = (o["text"] for n, o in enumerate(options) if n != chosen and _label(o) is False)
-        traces += [
-            Trace(
-                problem,
-                [*steps, text],
-                id=f"{name}-{index}-{number}",
-                labels=[*labels, False],
-                targets=[index],
-                **_NOTES,
-            )
-            for number, text in enumerate(dict.fromkeys(wrong))
-        ]
-        if chosen is not None:
-            steps.append(options[chosen]["text"])
-            labels.append(_label(options[chosen]))
-        elif written := step["human_completion"]:
-            steps.append(written["text"])
-            labels.append(None if written.get("flagged") else True)
-        else:
+        taken = None if chosen is None else (options[chosen]["text"], _label(options[chosen]))
+        if not taken and (written := step["human_completion"]):
+            taken = written["text"], None if written.get("flagged") else True
+        wrong = [(option["text"], False) for option in options if _label(option) is False]
+        for number, last in enumerate(dict.fromkeys(filter(None, [taken, *wrong]))):
+            steps, labels = zip(*path, last, strict=True)
+            if last[1] is not None:
+                fields = _NOTES | {"id": f"{name}-{index}-{number}", "targets": [index]}
+                traces.append(Trace(question["problem"], steps, labels=labels, **fields))
+        if not taken:
             break
-    return [Trace(problem, steps, id=name, labels=labels, **_NOTES), *traces] if steps else traces
+        path.append(taken)
+    return traces
 
 
 def _phase_two(question: dict[str, Any], label: dict[str, Any], name: str) -> list[Trace]:

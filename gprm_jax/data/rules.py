@@ -115,7 +115,8 @@ def _trace(
     analyses = []
     for index, step in enumerate([*steps, None]):
         error = kind if index == at else None
-        back = "carries the error on" if kind and index > at else "consistent"
+        is_affected = kind and index > at and (step is None or step != truth[index])
+        back = "carries the error on" if is_affected else "consistent"
         if step is None:
             ahead, check = "last step", "no calculation"
             goal = f"the result is {spell(steps[-1].result)}, it says {spell(answer)}"

@@ -11,7 +11,15 @@ import huggingface_hub
 
 from gprm_jax.data.tables import Row, file_rows
 from gprm_jax.errors import InputError
-from gprm_jax.storage.files import Path, PathLike, as_path, entries, file_digest, sampled_bytes
+from gprm_jax.storage.files import (
+    Path,
+    PathLike,
+    as_path,
+    entries,
+    file_digest,
+    is_remote,
+    sampled_bytes,
+)
 from gprm_jax.storage.hub import asking_hub, is_hub_id
 
 _DATA_FILE = re.compile(r"(?<!\.meta)\.(jsonl?|parquet)(\.gz)?$")
@@ -47,6 +55,16 @@ class Source:
     def short_name(self) -> str:
         """For records that others may read, which should not reveal where files lie."""
         return self._repository or self.path.name
+
+    def refuse_as_output(self, out: Path) -> None:
+        """A rerun must not read what the first run wrote."""
+        if is_remote(self.path) or self._repository:
+            return
+        if out.exists() and os.path.samefile(out, self.path):
+            raise InputError(f"--out is the input file, {out}. Choose another.")
+        is_read = _DATA_FILE.search(out.name) and fnmatch(out.name, self._which or "*")
+        if is_read and out.parent.exists() and os.path.samefile(out.parent, self.path):
+            raise InputError(f"--out would become part of the input folder, {self.path}.")
 
     def rows(self) -> Iterator[Row]:
         is_empty = True

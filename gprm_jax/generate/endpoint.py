@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
+from gprm_jax.console import warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.address import Address
 from gprm_jax.generate.chat_api import CallFailed, ChatApi, completions_in, tokens_spent
@@ -26,7 +27,7 @@ class Endpoint:
         self._changed = threading.Condition()
         self._tickets = itertools.count()
         self._open: dict[int, list[Completion] | Exception | None] = {}
-        self._failed_in_a_row = 0
+        self._failed_in_a_row, self._reported = 0, set[str]()
 
     def submit(self, request: Request) -> int:
         if request.continuations:
@@ -69,11 +70,12 @@ class Endpoint:
         got = self._store.recall(request) if self._store else []
         with self._changed:
             self.usage.reused_replies += len(got)
+            if got:  # or a rerun would meet all the old failures in a row
+                self._failed_in_a_row = 0
         while (missing := request.n - len(got)) and ticket in self._open:
+            seed = derive_seed(request.seed, [completion.text for completion in got])
             try:
-                got += self._call(
-                    replace(request, n=missing, seed=derive_seed(request.seed, missing))
-                )
+                got += self._call(replace(request, n=missing, seed=seed))
             except CallFailed as failed:
                 with self._changed:
                     self.usage.failures[failed.kind] += 1
@@ -97,6 +99,9 @@ class Endpoint:
 
     def _note_lost_request(self, failed: CallFailed) -> None:
         with self._changed:
+            if failed.kind not in self._reported:
+                self._reported.add(failed.kind)
+                warn(f"A request to {self._address.url} failed: {failed}.")
             self._failed_in_a_row += failed.wait is not None
             if self._failed_in_a_row >= _GIVE_UP_AFTER:
                 raise GprmError(

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from pydantic import PositiveInt
 
+from gprm_jax import hosts
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate import programs
 from gprm_jax.generate.generator import Completion, Request, Usage
@@ -72,8 +73,10 @@ class Engine:
         """An engine on this host's devices. With a job's `mesh`, each host reads only its share."""
         mesh = mesh or decoding_mesh(stored.config)
         dtype, tokenizer = compute_dtype(dtype, mesh), stored.tokenizer
-        model = move_to_decoding(stored.config, stored.read_weights(mesh, dtype), mesh, dtype)
-        return cls(model, tokenizer, settings)
+        weights = stored.read_weights(mesh, dtype)
+        if mesh.is_multi_process:
+            hosts.gather(None)  # a device collective would not wait for a slow download
+        return cls(move_to_decoding(stored.config, weights, mesh, dtype), tokenizer, settings)
 
     def clear(self) -> None:
         """Drop all unfinished work and free the cache. It is allocated again when needed."""

@@ -10,7 +10,7 @@ from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.judge.remote_scoring import NoVerdict, RemoteScoring
+from gprm_jax.judge.remote_scoring import EndpointFailed, RemoteScoring
 from gprm_jax.judge.scoring import TokenScoring, average
 from gprm_jax.judge.trace import Judgment, StepJudgment, Trace
 from gprm_jax.model.tokenizer import Message
@@ -86,7 +86,7 @@ class Judging:
         try:
             trace = given if isinstance(given, Trace) else Trace.from_dict(given)
             return (yield from self.solution(trace, stop_at_error))
-        except (InputError, NoVerdict) as error:
+        except (InputError, EndpointFailed) as error:
             return Judgment(id=name, error=str(error))
 
     def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:

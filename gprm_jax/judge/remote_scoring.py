@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from gprm_jax.errors import GprmError
+from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Completion, Request
 from gprm_jax.generate.tasks import Task, together
 from gprm_jax.judge import markers
@@ -19,8 +19,8 @@ from gprm_jax.model.tokenizer import Message
 _VERDICT_TOKENS = 32
 
 
-class NoVerdict(GprmError):
-    """A failure must never pass for a verdict, so the trace fails."""
+class EndpointFailed(GprmError):
+    """Another try may succeed. What the endpoint will never judge is an InputError instead."""
 
 
 class RemoteScoring:
@@ -52,7 +52,7 @@ class RemoteScoring:
         _require_success([reply])
         if verdict := protocol.verdict(reply):
             return Score(self._log_odds(reply, verdict.correct), forced=True)
-        raise NoVerdict("The endpoint wrote no verdict, not even when asked for one alone.")
+        raise InputError("The endpoint wrote no verdict, not even when asked for one alone.")
 
     def _log_odds(self, answer: Completion, correct: bool) -> float:
         protocol, vote = self._protocol, math.inf if correct else -math.inf
@@ -88,4 +88,7 @@ class RemoteScoring:
 def _require_success(answers: Sequence[Completion]) -> None:
     for answer in answers:
         if answer.failure:
-            raise NoVerdict(f"The endpoint failed: {answer.detail}.")
+            is_refusal = answer.failure in ("status 400", "status 413", "status 422")
+            raise (InputError if is_refusal else EndpointFailed)(
+                f"The endpoint failed: {answer.detail}."
+            )

@@ -1,8 +1,9 @@
 """What goes into a judge, and what comes out."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from gprm_jax.errors import InputError
@@ -146,5 +147,12 @@ class Judgment:
 
     @classmethod
     def from_dict(cls, row: Mapping[str, Any]) -> Self:
-        steps = tuple(StepJudgment(**step) for step in row.get("steps", ()))
+        """Steps may have fields of their own, and lack those that only ours have."""
+        ours = {"log_odds": math.nan, "cut_off": False, "future_dropped": 0}
+        steps = tuple(
+            StepJudgment(
+                **{field.name: (ours | step)[field.name] for field in fields(StepJudgment)}
+            )
+            for step in row.get("steps", ())
+        )
         return cls(id=row["id"], steps=steps, error=row.get("error"))

@@ -51,7 +51,8 @@ def import_model(model: StoredModel, target: Path, mesh: Mesh, overwrite: bool =
     weights = model.read_weights(mesh)
     with publishing(target, MODEL_MARKER) as draft:
         save_weights(draft, weights)
-        start_model_folder(draft, model.assets(), model.notes)
+        merged = {key: value for key, value in model.notes.items() if key not in ("lora", "base")}
+        start_model_folder(draft, model.assets(), merged)
 
 
 def export_model(

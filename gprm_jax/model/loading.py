@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
 from fnmatch import fnmatch
 from functools import cached_property
 from typing import Any
@@ -26,6 +25,7 @@ from gprm_jax.storage.files import (
     as_path,
     entries,
     is_remote,
+    publishing,
     read_json,
     read_versioned,
     sampled_bytes,
@@ -167,10 +167,15 @@ class StoredModel:
             return _download(self.name, patterns)
         if not is_remote(self._home):
             return self._home
-        local = Path(tempfile.mkdtemp(dir=scratch_folder()))
-        for file in entries(self._home):
-            if any(fnmatch(file.name, pattern) for pattern in (*patterns, MODEL_MARKER)):
-                file.copy(local / file.name)
+        wanted = (*patterns, MODEL_MARKER)
+        files = [f for f in entries(self._home) if any(fnmatch(f.name, each) for each in wanted)]
+        # One copy for as long as the files stay the same: under LoRA, every stage reads the base.
+        state = [(str(file), stat.length, stat.mtime) for file in files for stat in [file.stat()]]
+        local = Path(scratch_folder()) / hashlib.sha256(json.dumps(state).encode()).hexdigest()
+        if not local.exists():
+            with publishing(local, MODEL_MARKER) as draft:
+                for file in files:
+                    file.copy(draft / file.name)
         return local
 
 

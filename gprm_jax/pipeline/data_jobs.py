@@ -31,12 +31,13 @@ from gprm_jax.model.loading import StoredModel
 from gprm_jax.pipeline.trace_output import TraceOutput
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.chunks import run_in_chunks
-from gprm_jax.storage.files import Path
+from gprm_jax.storage.files import Path, as_path
 
 T = TypeVar("T")
 Report = dict[str, Any]
 
 _BAD_ROWS_SHOWN = 20
+_CALLS_IN_VAIN = 500
 
 
 class DataJob:
@@ -53,7 +54,10 @@ class DataJob:
         self.dry_run, self.funnels, self.usage = dry_run, list[Funnel](), Usage()
         self.overlap = Overlap(recipe.data.exclude)
         self.teacher_model: Model | None = open_model(teacher) if teacher else None
-        self.protocol = protocol_for(None, recipe.protocol)
+        # A model at hand may have a protocol of its own, which is what training will use.
+        is_at_hand = recipe.model and as_path(recipe.model).exists()
+        student = StoredModel(recipe.model) if recipe.model and is_at_hand else None
+        self.protocol = protocol_for(student, recipe.protocol, warn_if_unsaved=False)
 
     def convert(self) -> Report:
         funnel = self._funnel("Converting")
@@ -107,7 +111,8 @@ class DataJob:
         model = open_model(model_name) if model_name else None
         if isinstance(model, Address):
             raise InputError("Mining samples the model that GRPO will train, so it must be local.")
-        self.protocol = protocol_for(model, recipe.protocol)
+        if model:
+            self.protocol = protocol_for(model, recipe.protocol)
         choosing, wanted = self._funnel("Choosing cases", "steps"), recipe.cases.count
         ranks = model and not self.dry_run
         pool = wanted * (recipe.cases.pool if ranks else 1)
@@ -180,6 +185,9 @@ class DataJob:
             for done, result in enumerate(results, start=1):
                 yield result
                 show(done, f"{funnel.rows_out} kept, {generator.usage.calls} calls")
+                usage = generator.usage
+                if not funnel.rows_out and usage.calls + usage.failures.total() > _CALLS_IN_VAIN:
+                    raise GprmError(f"{_CALLS_IN_VAIN} calls produced nothing: {funnel.losses()}.")
 
     def _read(self, funnel: Funnel, layout: Layout = traces_in) -> Iterator[Trace]:
         for row in read_rows(self.source, funnel, self.overlap.without(layout), self.limit):
@@ -210,7 +218,6 @@ class DataJob:
             if self.teacher_model:
                 say(f"Teacher: {self.usage}.")
         if empty := next((funnel for funnel in self.funnels if not funnel.rows_out), None):
-            self.output.discard()
             raise GprmError(f"Nothing was produced. {empty.stage}: {empty.losses()}.")
         reasons = [pair for funnel in self.funnels for pair in funnel.dropped.items()]
         report = {

@@ -57,8 +57,9 @@ class Evaluation:
         if self.official:
             if not isinstance(self.benchmark, PrmBench):
                 raise InputError("--official is for prmbench.")
-            chosen = {case.id.replace("redundency", "correct", 1) for case in self.cases}
-            self.originals = [c for c in self.benchmark.originals(self.source) if c.id in chosen]
+            known = {case.id: case for case in self.benchmark.originals(self.source)}
+            names = (case.id.replace("redundency", "correct", 1) for case in self.cases)
+            self.originals = [known[name] for name in names if name in known]
 
     def of_predictions(self, source: Source) -> dict[str, Any]:
         predictions = read_predictions(source.rows())
@@ -79,6 +80,7 @@ class Evaluation:
             raise InputError(f"{self.source.name} holds labels, but no trajectory to judge.")
         every_step = self.all_steps or benchmark.needs_every_step
         origin = {"data": self._data_digest(), "all_steps": every_step, **choice.origin()}
+        origin["cache_tokens"] = choice.sizes.cache_tokens  # which decides what is shortened
         out = self._folder(origin)
         judging = cache(lambda: Judging(choice.start(), choice.protocol, choice.seed))
 
@@ -131,6 +133,13 @@ class Evaluation:
             "is_subset": len(cases) < _WHOLE * (benchmark.whole_size or 0),
             "report": str(out / "report.html"),
         }
+        kinds = {(case.subset, case.first_error is None) for case in cases}
+        if isinstance(benchmark, Traces) and any(
+            (name, not side) not in kinds for name, side in kinds
+        ):
+            warn(
+                "An F1 is 0 whatever the judge says: it needs solutions with an error and without."
+            )
         if self.all_steps:
             result["calibration"] = scoring.calibration(cases, predictions)
             result["sweep"] = scoring.threshold_sweep(benchmark, cases, predictions)

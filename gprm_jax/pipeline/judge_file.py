@@ -37,7 +37,8 @@ class TraceFile:
 
 
 def judge_file(file: TraceFile, out: Path, choice: JudgeChoice) -> dict[str, Any]:
-    require_output_file(out, file.source.path)
+    require_output_file(out)
+    file.source.refuse_as_output(out)
     results = ResultFile(out, {"input": file.source.fingerprint(), **choice.origin()})
     judging = cache(lambda: Judging(choice.start(), choice.protocol, choice.seed))
 

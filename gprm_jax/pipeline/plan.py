@@ -35,13 +35,13 @@ def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
     stages: dict[str, dict[str, Any]] = {}
     for name, footprint in _stages(recipe, sizer).items():
         resident = sum(footprint.resident.values())
-        scratch = None
+        scratch, compiled = None, False
         if resident <= hbm:  # or else there is no need to compile
             say(f"Compiling {name} for {tpu.name}.")
-            scratch = footprint.scratch()
+            scratch, compiled = footprint.scratch()
         peak = resident + (scratch or 0)
         stages[name] = {
-            "fits": peak <= hbm,
+            "fits": compiled and peak <= hbm,
             "peak_gib": peak / GIB,
             "resident_gib": {part: size / GIB for part, size in footprint.resident.items()},
             "scratch_gib": None if scratch is None else scratch / GIB,

@@ -15,7 +15,7 @@ from gprm_jax.data.preparation import prepare
 from gprm_jax.data.readers import read_traces
 from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps
-from gprm_jax.errors import InputError
+from gprm_jax.errors import GprmError, InputError
 from gprm_jax.evaluate.first_error import is_scorable
 from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
 from gprm_jax.evaluate.sampling import balanced_sample
@@ -27,11 +27,11 @@ from gprm_jax.model.loading import RUN_MARKER, StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
 from gprm_jax.model.weights import random_weights, weight_specs
 from gprm_jax.pipeline.export import export_judge, export_judge_adapter
-from gprm_jax.pipeline.run_folder import RunFolder, Summary
+from gprm_jax.pipeline.run_folder import EXPORTED, RunFolder, Summary
 from gprm_jax.pipeline.training import Training
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.checkpoints import DamagedCheckpoint
-from gprm_jax.storage.files import Path, remove, write_versioned
+from gprm_jax.storage.files import Path, read_versioned, remove, write_versioned
 from gprm_jax.storage.lock import exclusive
 
 Stage = Literal["sft", "dpo", "grpo"]
@@ -101,7 +101,7 @@ class Run:
         _show_funnels(report["data"])
         if recipe.sft:
             report["sft"] = once("sft", partial(training.sft, self.dataset("sft")))
-            model = models["sft"] = StoredModel(self.path / "sft")
+            model = models["sft"] = self.folder.trained("sft")
         if recipe.dpo and only != "sft":
             report["pairs"] = _show_funnels(once("pairs", partial(self._make_pairs, model)))
             pairs, held_out = (
@@ -109,7 +109,7 @@ class Run:
             )
             if len(pairs):
                 report["dpo"] = once("dpo", partial(training.dpo, model, pairs, held_out))
-                model = models["dpo"] = StoredModel(self.path / "dpo")
+                model = models["dpo"] = self.folder.trained("dpo")
             else:
                 report["dpo"] = {"skipped": "there are no pairs for both verdicts"}
                 say(f"DPO is skipped: {report['dpo']['skipped']}.")
@@ -119,10 +119,12 @@ class Run:
             steps = Dataset(self.path / "mining" / "data") if recipe.mining else self.steps()
             if len(steps):
                 report["grpo"] = once("grpo", partial(training.grpo, model, steps))
-                model = models["grpo"] = StoredModel(self.path / "grpo")
+                model = models["grpo"] = self.folder.trained("grpo")
             else:
-                report["grpo"] = {"skipped": "the sampled verdicts disagree on no step"}
+                report["grpo"] = {"skipped": "on no step were both verdicts sampled"}
                 say(f"GRPO is skipped: {report['grpo']['skipped']}.")
+        if model is training.base:
+            raise GprmError("No stage had anything to train on. The funnel above says why.")
         outputs = {"run": str(self.path), "model": str(model.checkpoint or model.name)}
         if only:
             return report | {"outputs": outputs}
@@ -202,12 +204,16 @@ class Run:
         outputs = {"model": self.path / "hf"}
         if model.lora:
             outputs["adapter"] = self.path / "adapter"
-        if not hosts.on_leader(lambda: self.folder.has_work("hf")):
+        origin, record = {"weights": model.reference()["weights"]}, self.path / EXPORTED
+        if not hosts.on_leader(
+            lambda: self.folder.has_work("hf") and read_versioned(record) == origin
+        ):
             for unfinished in outputs.values():
                 hosts.on_leader(partial(remove, unfinished))
             if model.lora:
                 export_judge_adapter(model, outputs["adapter"], self.mesh)
             export_judge(model, outputs["model"], self.mesh, dtype)
+            hosts.on_leader(lambda: write_versioned(record, origin))
         return {name: str(path) for name, path in outputs.items()}
 
     def _evaluate(self, models: dict[str, StoredModel], out: Path) -> Summary:

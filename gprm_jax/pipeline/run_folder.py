@@ -8,9 +8,9 @@ import yaml
 
 from gprm_jax import hosts, preemption
 from gprm_jax.errors import InputError, Preempted
-from gprm_jax.model.loading import CHECKPOINTS, RUN_MARKER
+from gprm_jax.model.loading import CHECKPOINTS, RUN_MARKER, StoredModel
 from gprm_jax.recipe import Recipe
-from gprm_jax.storage.checkpoints import committed_steps
+from gprm_jax.storage.checkpoints import MARKER, DamagedCheckpoint, committed_steps
 from gprm_jax.storage.chunks import has_chunks
 from gprm_jax.storage.files import (
     FORMAT_VERSION,
@@ -25,6 +25,7 @@ from gprm_jax.storage.files import (
 Summary = dict[str, Any]
 
 MODELS = ("untrained", "sft", "dpo", "grpo")
+EXPORTED = "exported.json"  # which checkpoint `hf` was made from
 _SUMMARY_FILE = "summary.json"
 _LIBRARIES = ("gprm-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
 
@@ -90,6 +91,13 @@ class RunFolder:
             hosts.on_leader(lambda: write_versioned(self.path / stage / _SUMMARY_FILE, summary))
         return self.summary(stage)
 
+    def trained(self, stage: str) -> StoredModel:
+        """A finished stage's model, which is its last step's and no earlier one."""
+        last = self.path / stage / CHECKPOINTS / str(self.summary(stage)["last_step"]["step"])
+        if not hosts.on_leader((last / MARKER).exists):
+            raise DamagedCheckpoint(last, f"it has no {MARKER}")
+        return StoredModel(last)
+
     def summary(self, stage: str) -> Summary:
         return read_versioned(self.path / stage / _SUMMARY_FILE)
 
@@ -110,7 +118,7 @@ class RunFolder:
         if stage == "evaluation":
             return any(has_chunks(folder / model) for model in MODELS)
         if stage == "hf":
-            return (folder / "config.json").exists()
+            return (folder / "config.json").exists() and (self.path / EXPORTED).exists()
         return has_chunks(folder) or (
             stage != "base" and bool(committed_steps(folder / CHECKPOINTS))
         )
@@ -124,11 +132,17 @@ class RunFolder:
             for key in changes
             if (section := key.split(".")[0]) in stage_of and not key.endswith(_FREE_TO_CHANGE)
         }
+        # Only a tokenizer learnt from scratch has seen the second stage's data before that stage.
+        is_new_stage2 = "data.stage2" in affected and not self.is_finished("base")
+        if is_new_stage2:
+            affected["data.stage2"] = stages.index("pairs")
         if refused := [changes[key] for key, stage in affected.items() if stage < saved]:
             raise InputError(
                 f"{self.path} holds work from another recipe: {'; '.join(refused)}. "
                 "Undo that to resume, or choose another --out."
             )
+        if is_new_stage2:
+            remove(self.path / "data" / _SUMMARY_FILE)
         for stage in reversed(stages[min(affected.values(), default=len(stages)) :]):
             remove(self.path / stage / _SUMMARY_FILE)
             remove(self.path / stage)

@@ -100,6 +100,7 @@ class Search:
             "search": [self.n, self.guided],
             "grading": asdict(self.grading),
             "judge": self.judge and self.judge.origin(),
+            "cache_tokens": self.judge and self.judge.sizes.cache_tokens,
             "policy": policy,
         }
 
@@ -119,7 +120,8 @@ class Search:
             while batch := list(islice(one_set, _PROBLEMS_AT_ONCE)):
                 tokens: Counter[str] = Counter()
                 rows = self._search(batch, tokens)
-                rows[0]["tokens"] = dict(+tokens)  # those of the whole batch
+                # Those of the whole batch, on a row that no retry will replace.
+                next((row for row in rows if "error" not in row), rows[0])["tokens"] = dict(+tokens)
                 yield from rows
 
     def _search(self, problems: Sequence[Problem], tokens: Counter[str]) -> list[Result]:

@@ -1,7 +1,9 @@
 """The file that a `gprm data` command writes: whole or not at all, and never over other work."""
 
+import fcntl
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gprm_jax.data.sources import Source
@@ -13,7 +15,8 @@ from gprm_jax.storage.results import json_line, meta_file, require_output_file
 
 class TraceOutput:
     def __init__(self, path: Path, command: str, source: Source, overwrite: bool) -> None:
-        require_output_file(path, source.path)
+        require_output_file(path)
+        source.refuse_as_output(path)
         self.path, self._made_by = path, {"command": command, "input": source.name}
         self.work = path.parent / f"{path.name}.work"  # what a rerun must not pay for again
         if path.exists() and not (overwrite or self._is_ours()):
@@ -21,19 +24,27 @@ class TraceOutput:
         self._draft = path.parent / f".{path.name}.partial"
         self.rows = 0
 
-    def draft(self, traces: Iterable[Trace]) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Two jobs would pay for the same calls, and write into one draft."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(self._draft, "w", encoding="utf-8") as file:
-                for trace in traces:
-                    file.write(json_line(trace.to_dict()))
-                    self.rows += 1
-        except BaseException:
-            self.discard()
-            raise
+        with open(self._draft, "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another job is writing {self.path}.") from None
+            except OSError:  # some network file systems have no locks
+                pass
+            try:
+                yield
+            finally:
+                remove(self._draft)
 
-    def discard(self) -> None:
-        remove(self._draft)
+    def draft(self, traces: Iterable[Trace]) -> None:
+        with open(self._draft, "w", encoding="utf-8") as file:
+            for trace in traces:
+                file.write(json_line(trace.to_dict()))
+                self.rows += 1
 
     def publish(self, report: dict[str, Any]) -> None:
         digests = [file_digest(file) for file in (self._draft, self.path) if file.exists()]

@@ -1,5 +1,6 @@
 """Numbered Orbax checkpoints. One counts only once its commit marker is written."""
 
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -8,10 +9,16 @@ import jax.numpy as jnp
 import orbax.checkpoint.experimental.v1 as ocp
 
 from gprm_jax import hosts
-from gprm_jax.errors import GprmError, InputError
+from gprm_jax.errors import GprmError, InputError, Unavailable
 from gprm_jax.storage.files import Path, check_version, entries, read_json, remove, write_versioned
 
 MARKER = "commit.json"
+
+# Falling back on these would lead to a sound checkpoint being written over.
+_NOT_DAMAGE = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED|Too many open files|"
+    r"\b(Permission|Connection\w*|Timeout|Http|Memory)Error\b"
+)
 
 # Named groups of named arrays, such as {"weights": {...}, "optimizer": {...}}.
 Groups = dict[str, dict[str, Any]]
@@ -62,8 +69,11 @@ def restore(checkpoint: Path, wanted: Groups) -> Groups:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
         problem = repr(error)
-    if problem := next(filter(None, hosts.gather(problem)), None):
-        raise DamagedCheckpoint(checkpoint, problem)
+    problems = list(filter(None, hosts.gather(problem)))
+    if passing := next(filter(_NOT_DAMAGE.search, problems), None):
+        raise Unavailable(f"{checkpoint} could not be read ({passing[:200]}). Nothing was changed.")
+    if problems:
+        raise DamagedCheckpoint(checkpoint, problems[0])
     for group, checksums in jax.device_get(_checksums(groups)).items():
         for name, checksum in checksums.items():
             if checksum != stored[group][name]["checksum"]:

@@ -24,6 +24,8 @@ PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 
+_UPLOADING = ".uploading"
+
 # A cached listing hides what TensorStore and other hosts have written since.
 fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 # One client everywhere: epath would take TensorFlow's where that is installed.
@@ -172,6 +174,8 @@ def check_replaceable(target: Path, marker: str, overwrite: bool) -> None:
     """Refuse to replace anything unasked, and even when asked anything but a model folder."""
     if not target.exists() or (target.is_dir() and not entries(target)):
         return
+    if is_remote(target) and (target / _UPLOADING).exists():
+        return  # what an interrupted upload left
     if not overwrite:
         raise InputError(f"{target} already exists. Choose another path, or pass --overwrite.")
     if not (target.is_dir() and (target / marker).exists()):
@@ -192,10 +196,13 @@ def publishing(target: Path, marker: str) -> Iterator[Path]:
     try:
         yield draft
         if is_remote(target):
+            write_text(target / _UPLOADING, "")
             remove(target / marker)
             for entry in entries(target):  # not `target` itself, which may be a whole bucket
-                remove(entry)
+                if entry.name != _UPLOADING:
+                    remove(entry)
             copy_folder(draft, target, last=marker)
+            remove(target / _UPLOADING)
         else:
             replaced = target.parent / f"{name}.replaced"
             if target.exists():

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gprm_jax.errors import InputError
+from gprm_jax.errors import InputError, Unavailable
 
 
 def is_hub_id(name: str) -> bool:
@@ -19,7 +19,10 @@ def asking_hub(name: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub client passes on the errors of its HTTP library
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise InputError(
+        causes = (error, error.__cause__)
+        statuses = [getattr(getattr(e, "response", None), "status_code", 0) for e in causes]
+        is_passing = any(status == 429 or status >= 500 for status in statuses)
+        raise (Unavailable if is_passing else InputError)(
             f"{name} is not on this machine, and could not be fetched from the Hugging Face hub "
             f"({reason}). Check the name and the connection; what is gated needs HF_TOKEN."
         ) from None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from gprm_jax.console import progress, say
 from gprm_jax.errors import InputError
-from gprm_jax.storage.files import Path, is_remote, read_versioned, write_versioned
+from gprm_jax.storage.files import Path, is_remote, read_versioned, remove, write_versioned
 
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -22,11 +22,9 @@ def meta_file(out: Path) -> Path:
     return out.parent / f"{out.name}.meta.json"
 
 
-def require_output_file(out: Path, *inputs: Path) -> None:
+def require_output_file(out: Path) -> None:
     if is_remote(out) or out.is_dir():
         raise InputError(f"--out must be a file on this machine, not {out}.")
-    if out.exists() and any(os.path.exists(p) and os.path.samefile(out, p) for p in inputs):
-        raise InputError(f"--out is the input file, {out}. Choose another.")
 
 
 class ResultFile:
@@ -34,6 +32,7 @@ class ResultFile:
 
     def __init__(self, path: Path, origin: dict[str, Any]) -> None:
         self.path, self._origin = path, json.loads(json.dumps(origin))
+        self._retried = path.parent / f".{path.name}.retried"
         if path.exists() and os.path.getsize(path):
             if not meta_file(path).exists():
                 raise InputError(f"{path} already exists. Remove it, or choose another --out.")
@@ -45,7 +44,7 @@ class ResultFile:
                 )
 
     def __iter__(self) -> Iterator[Result]:
-        for number, line in enumerate(self._whole_lines(), start=1):
+        for number, line in enumerate(_whole_lines(self.path), start=1):
             try:
                 yield dict(json.loads(line))
             except (ValueError, TypeError):
@@ -58,35 +57,48 @@ class ResultFile:
         work: Callable[[Iterable[T]], Iterator[Result]],
     ) -> Iterator[Result]:
         """Do the items that have no result, or one with an "error". Returns all their results."""
+        self._merge_retried()
         total, done = sum(1 for _ in items()), sum(1 for _ in self)
         failed = {place for place, result in enumerate(islice(self, total)) if "error" in result}
         write_versioned(meta_file(self.path), self._origin)
         if done:
             say(f"{self.path} already holds {done - len(failed)} results.")
+        if done < total:
+            _append(self.path, work(islice(items(), done, None)), title, done, total)
         if failed:
             again = work(item for place, item in enumerate(items()) if place in failed)
-            draft = self.path.parent / f".{self.path.name}.partial"
-            with open(draft, "w", encoding="utf-8") as file:
-                for place, result in enumerate(self):
-                    file.write(json_line(next(again) if place in failed else result))
-            os.replace(draft, self.path)
-        if done < total:
-            with (
-                open(self.path, "a", encoding="utf-8", buffering=1) as file,
-                progress(title, total, done) as show,
-            ):
-                file.truncate(sum(map(len, self._whole_lines())))
-                for count, result in enumerate(work(islice(items(), done, None)), start=done + 1):
-                    file.write(json_line(result))
-                    show(count, "")
+            placed = zip(sorted(failed), again, strict=True)
+            _append(self._retried, placed, f"{title} again", 0, len(failed))
+            self._merge_retried()
         return islice(self, total)
 
-    def _whole_lines(self) -> Iterator[bytes]:
-        if self.path.exists():
-            with open(self.path, "rb") as file:
-                yield from (
-                    line for line in file if line.endswith(b"\n")
-                )  # a kill may cut the last
+    def _merge_retried(self) -> None:
+        """Retries go to a file of their own as they finish, so that a kill loses none."""
+        if self._retried.exists() and self.path.exists():
+            newer = dict(map(json.loads, _whole_lines(self._retried)))
+            draft = self.path.parent / f".{self.path.name}.partial"
+            with open(draft, "w", encoding="utf-8") as file:
+                file.writelines(json_line(newer.get(place, old)) for place, old in enumerate(self))
+            os.replace(draft, self.path)
+        remove(self._retried)
+
+
+def _append(path: Path, rows: Iterable[Any], title: str, done: int, total: int) -> None:
+    with (
+        open(path, "a", encoding="utf-8", buffering=1) as file,
+        progress(title, total, done) as show,
+    ):
+        file.truncate(sum(map(len, _whole_lines(path))))
+        for count, row in enumerate(rows, start=done + 1):
+            file.write(json_line(row))
+            show(count, "")
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """A kill may have cut the last one."""
+    if path.exists():
+        with open(path, "rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
 
 
 def _agrees(before: Any, now: Any) -> bool:

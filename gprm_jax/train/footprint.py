@@ -34,9 +34,12 @@ class Footprint(NamedTuple):
     resident: dict[str, int]  # bytes on each chip, by what they hold
     programs: dict[str, Callable[[], Any]]  # each lowers one program of the stage
 
-    def scratch(self) -> int:
-        """The most that any one program needs beyond what is resident."""
-        return max(scratch_bytes(lower()) for lower in self.programs.values())
+    def scratch(self) -> tuple[int, bool]:
+        """The most that any program needs beyond what is resident, and whether all compiled."""
+        needs, compiled = zip(
+            *(scratch_bytes(lower()) for lower in self.programs.values()), strict=True
+        )
+        return max(needs), all(compiled)
 
 
 @dataclass(frozen=True)
@@ -155,7 +158,7 @@ class Footprints:
         }
 
 
-def scratch_bytes(lowered: Any) -> int:
+def scratch_bytes(lowered: Any) -> tuple[int, bool]:
     """Temporaries and code. The compiler refuses what cannot fit, and says what it would need."""
     try:
         memory = lowered.compile().memory_analysis()
@@ -163,8 +166,8 @@ def scratch_bytes(lowered: Any) -> int:
         needed = re.search(r"(?:temporaries \(|program\s+)([\d.]+)([BKMGT])", str(error))
         if "RESOURCE_EXHAUSTED" not in str(error) or not needed:
             raise
-        return math.ceil(float(needed[1]) * _UNITS[needed[2]])
-    return memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+        return math.ceil(float(needed[1]) * _UNITS[needed[2]]), False
+    return memory.temp_size_in_bytes + memory.generated_code_size_in_bytes, True
 
 
 def _lower(mesh: Mesh, program: Any, *arguments: Any) -> Callable[[], Any]:

@@ -78,8 +78,11 @@ class AgentErrorBench(Benchmark):
         assert isinstance(case, _Failure) and case.trajectory
         trace = _shortened_to_fit(judging, case.trajectory, case.id)
         judgment = yield from judging.row(trace, stop_at_error=not every_step)
+        row = judgment.to_dict() | {
+            "characters_shown": sum(map(len, (trace.problem, *trace.steps)))
+        }
         if judgment.error or (step := judgment.first_error) is None:
-            return judgment.to_dict()
+            return row
         chat = (Message("assistant", judgment.steps[step].analysis), Message("user", _QUESTION))
         asked = judging.fit(trace, step, [True] * step)[0] + chat
         request = Request(asked, max_new_tokens=16, temperature=0)
@@ -96,7 +99,7 @@ class AgentErrorBench(Benchmark):
         else:
             named = map(_module, re.findall(r"\w+", replies[0].text))
             module = next((name for name in named if name in MODULES), "")
-        return judgment.to_dict() | {"module": module or None}
+        return row | {"module": module or None}
 
 
 def _shortened_to_fit(judging: Judging, trajectory: Trajectory, name: str) -> Trace:

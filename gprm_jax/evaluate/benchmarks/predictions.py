@@ -56,7 +56,7 @@ def _prediction(row: dict[str, Any]) -> tuple[str, Prediction | None]:
         return str(row["id"]), None if first is None or first < -1 else Prediction(
             _wrong_at(first), scores
         )
-    if "error" in row:
+    if row.get("error"):
         return str(row["id"]), None
     if not row["steps"]:
         raise ValueError("it has no steps")

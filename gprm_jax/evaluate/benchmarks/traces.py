@@ -45,7 +45,5 @@ def first_error_f1(counts: Sequence[float]) -> float:
 
 def class_accuracies(totals: Totals) -> Scores:
     pooled = list(map(sum, zip(*totals.values(), strict=True)))
-    return {
-        "accuracy_with_error": percent(*pooled[:2]),
-        "accuracy_without_error": percent(*pooled[2:]),
-    }
+    classes = {"accuracy_with_error": pooled[:2], "accuracy_without_error": pooled[2:]}
+    return {name: percent(*counts) for name, counts in classes.items() if counts[1]}

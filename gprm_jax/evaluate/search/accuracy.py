@@ -7,7 +7,8 @@ from typing import Any
 
 from gprm_jax.evaluate.search.candidates import COMBINE, Candidate, best_place
 from gprm_jax.evaluate.search.grader import Grader
-from gprm_jax.judge.trace import StepJudgment
+from gprm_jax.judge.health import Health
+from gprm_jax.judge.trace import Judgment, StepJudgment
 from gprm_jax.storage.results import Result
 
 
@@ -52,29 +53,34 @@ def summarise(rows: Iterable[Result], combine: str) -> dict[str, Any]:
     """Scores for each set, and their plain means. Problems that failed are counted apart."""
     scores: dict[str, list[dict[str, float]]] = defaultdict(list)
     tokens: dict[str, Counter[str]] = defaultdict(Counter)
-    totals = Counter(problems=0, failed=0, grading_time_outs=0)
-    sizes = set()
+    sizes: dict[str, set[int]] = defaultdict(set)
+    totals, health = Counter(problems=0, failed=0, grading_time_outs=0, unjudged=0), Health()
     for row in rows:
         totals["problems"] += 1
         tokens[row["set"]].update(row.get("tokens", {}))
         if "error" in row:
             totals["failed"] += 1
             continue
-        scores[row["set"]].append(outcomes(row, combine))
-        sizes.add(len(row["solutions"]))
-        graded = row["solutions"] + [row["guided"]] if "guided" in row else row["solutions"]
-        totals["grading_time_outs"] += sum(solution["correct"] is None for solution in graded)
-    means = {
-        name: {key: 100 * v for key, v in _means(each).items()} for name, each in scores.items()
-    }
-    overall, n = _means(list(means.values())), max(sizes, default=0)
+        scores[row["set"]].append(found := outcomes(row, combine))
+        sizes[row["set"]].add(len(row["solutions"]))
+        built = [row["guided"]] if "guided" in row else []
+        totals["grading_time_outs"] += sum(s["correct"] is None for s in row["solutions"] + built)
+        for solution in (built or row["solutions"]) if "judged" in found else ():
+            totals["unjudged"] += not solution["judgments"]
+            health.add(Judgment.from_dict({"id": "", "steps": solution["judgments"]}))
+    if health.steps:
+        health.report()
+    means = {name: _means(each) for name, each in scores.items()}
     sets = {
-        name: _also_numbered(each, n)
+        name: _labelled(each, sizes[name])
         | {"problems": len(scores[name]), "tokens": dict(tokens[name])}
         for name, each in means.items()
     }
-    spent = dict(sum(tokens.values(), Counter()))
-    return _also_numbered(overall, n) | {"n": n, **totals, "tokens": spent, "sets": sets}
+    overall = _labelled(_means(list(means.values())), set().union(*sizes.values()))
+    shares = {key: value for key, value in health.summary().items() if key.endswith("_share")}
+    return (
+        overall | totals | shares | {"tokens": dict(sum(tokens.values(), Counter())), "sets": sets}
+    )
 
 
 def _means(rows: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -82,5 +88,8 @@ def _means(rows: Sequence[dict[str, float]]) -> dict[str, float]:
     return {key: fmean(row[key] for row in rows) for key in shared}
 
 
-def _also_numbered(scores: dict[str, float], n: int) -> dict[str, Any]:
-    return scores | {key.replace("@N", f"@{n}"): value for key, value in scores.items()}
+def _labelled(shares: dict[str, float], sizes: set[int]) -> dict[str, Any]:
+    """In percent, under "pass@N" and, if all problems have equally many solutions, "pass@8"."""
+    n = min(sizes) if len(sizes) == 1 else "N"
+    names = ((name, key) for key in shares for name in (key, key.replace("@N", f"@{n}")))
+    return {name: 100 * shares[key] for name, key in names} | {"n": n}

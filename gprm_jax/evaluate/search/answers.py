@@ -2,7 +2,10 @@
 
 import re
 
-_STATED = re.compile(r"(?:^A:|####|\b[Aa]nswer is:?|\bAnswer:)\**[ \t]*(\S.*)$", re.MULTILINE)
+# "####" is GSM8K's mark on the last line, and a heading anywhere else.
+_STATED = re.compile(
+    r"(?:^A:|####(?=.*\s*\Z)|\b[Aa]nswer is:?+|\bAnswer:)\**+[ \t]*+(\S.*)$", re.MULTILINE
+)
 _BRACE = re.compile(r"\\.|[{}]")
 
 

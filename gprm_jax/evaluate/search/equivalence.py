@@ -17,7 +17,8 @@ _SURELY_EQUAL, _SURELY_DIFFERENT = 1e-12, 1e-4  # relative differences
 def is_same(gold: str, answer: str) -> bool:
     wanted, given = _parse(gold), _parse(answer)
     numbers = [_number(parsed) for parsed in (wanted, given)]
-    if None not in numbers and "%" not in gold + answer:
+    # Two equations may be one, rearranged.
+    if None not in numbers and "%" not in gold + answer and not ("=" in gold and "=" in answer):
         # math-verify rounds to six decimals, which makes all tiny numbers equal.
         gap, size = abs(numbers[0] - numbers[1]), max(map(abs, numbers))
         if gap > _SURELY_DIFFERENT * size:
@@ -37,7 +38,7 @@ def _parse(text: str) -> list[Any]:
 
 def _number(parsed: list[Any]) -> Any:
     try:
-        value = parsed[0].doit().evalf(30)
+        value = getattr(parsed[0], "rhs", parsed[0]).doit().evalf(30)
         return value if value.is_number and value.is_finite else None
     except Exception:  # sympy raises many things for what is no number
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.evaluate.search.answers import final_answer
+from gprm_jax.evaluate.search.answers import last_boxed
 from gprm_jax.evaluate.search.candidates import Candidate
 from gprm_jax.evaluate.search.policy import BETWEEN_STEPS, Policy, Writer
 from gprm_jax.generate.tasks import Task, results_or_errors, together
@@ -73,7 +73,7 @@ def search_all(
 
 def _propose(writer: Writer, search: _Search, settings: GuidedSettings) -> Task[None]:
     def completed(step: str) -> Task[list[str]]:
-        if not settings.look_ahead or final_answer(step):
+        if not settings.look_ahead or last_boxed(step):
             return [step]
         [text] = yield from writer.go_on(search.problem, [*search.steps, step], 1)
         return [step, *filter(None, map(str.strip, text.split(BETWEEN_STEPS)))]
@@ -94,4 +94,4 @@ def _choose(judging: Judging, search: _Search, settings: GuidedSettings) -> Task
     step, *search.ahead = search.options[best]
     search.steps.append(step)
     search.judgments.append(judged[best])
-    search.is_finished = not search.ahead and (settings.look_ahead or bool(final_answer(step)))
+    search.is_finished = not search.ahead and (settings.look_ahead or bool(last_boxed(step)))

@@ -70,8 +70,13 @@ class Writer:
 class Policy:
     """A model that writes solutions. Make one with `from_pretrained`."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(
+        self,
+        generator: Generator,
+        settings: PolicySettings | None = None,
+        added_tokens: tuple[str, ...] = (),
+    ) -> None:
+        self._writer = Writer(generator, settings or PolicySettings(), added_tokens)
 
     @classmethod
     def from_pretrained(
@@ -91,4 +96,4 @@ class Policy:
         values = {"temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
         settings = PolicySettings.parse(values | {"instruction": instruction, "seed": seed}, "")
         generator = start(opened, dtype, engine_sizes(cache_tokens))
-        return cls(Writer(generator, settings, added_tokens(opened)))
+        return cls(generator, settings, added_tokens(opened))

@@ -14,6 +14,8 @@ from gprm_jax.evaluate.search.answers import final_answer, last_boxed
 from gprm_jax.judge.splitting import split_steps
 from gprm_jax.judge.trace import Trace
 
+_TEXT_FIELDS = ("problem", "question", "prompt")
+
 
 @dataclass(frozen=True)
 class Sampled:
@@ -41,7 +43,7 @@ def read_problems(source: Source) -> Iterator[Problem]:
         for index, row in enumerate(file_rows(file)):
             try:
                 fields = row.fields()
-                text = _first(fields, "problem", "question", "prompt")
+                text = _first(fields, *_TEXT_FIELDS)
                 number = _first(fields, "id", "idx")
                 name_of_row = str(index if number is None else number)
                 yield Problem(
@@ -55,18 +57,19 @@ def read_problems(source: Source) -> Iterator[Problem]:
 
 
 def with_gold(problems: list[Problem], source: Source) -> list[Problem]:
-    """Joined by id. Since ids repeat between sets, the text settles which is meant."""
-    by_id: dict[str, list[Problem]] = {}
-    for known in read_problems(source):
-        by_id.setdefault(known.id, []).append(known)
-
-    def joined(problem: Problem) -> Problem:
-        found = by_id.get(problem.id, [])
-        if len(found) > 1:
-            found = [known for known in found if normalise(known.text) == normalise(problem.text)]
-        return replace(problem, gold=found[0].gold) if found else problem
-
-    return list(map(joined, problems))
+    """Joined by the problem's text or, from rows without one, by id: ids repeat between sets."""
+    golds: dict[object, str | None] = {}
+    for row in source.rows():
+        try:
+            fields = row.fields()
+            text = _first(fields, *_TEXT_FIELDS)
+            key = str(_first(fields, "id", "idx")) if text is None else normalise(text)
+            golds.setdefault(key, _gold(fields))
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{row.place}: {error}") from None
+    return [
+        replace(p, gold=golds.get(normalise(p.text)) or golds.get(p.id) or p.gold) for p in problems
+    ]
 
 
 def _first(row: Fields, *names: str) -> Any:

@@ -30,6 +30,8 @@ def show_search(result: dict[str, Any]) -> None:
         console.print(
             f"{result['grading_time_outs']} answers ran out of grading time, and score 0."
         )
+    if result["unjudged"]:
+        console.print(f"{result['unjudged']} solutions could not be judged, and rank last.")
     for name, count in result["tokens"].items():
         console.print(f"{name.replace('_', ' ').capitalize()} tokens: {count:,}")
     if "judged" in result:
