@@ -8,7 +8,7 @@ quickstart: .venv/.installed
 	$(BIN)/gprm run quickstart --out runs/quickstart
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

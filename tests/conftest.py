@@ -62,3 +62,9 @@ def smollm():
 def impatient(monkeypatch):
     monkeypatch.setenv("GPRM_ENDPOINT_RETRIES", "2")
     monkeypatch.setenv("GPRM_ENDPOINT_BACKOFF", "0.001")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that neither worker is left with one at the end."""
+    slowest = ["test_real_weights", "test_hosts", "test_resume", "test_objectives", "test_plan"]
+    items.sort(key=lambda item: [*slowest, item.path.stem].index(item.path.stem))
