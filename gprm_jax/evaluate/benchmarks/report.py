@@ -30,7 +30,7 @@ def html_report(
         table=table,
         cells=cells,
         remarks=remarks(result),
-        others=[(name, values[column]) for name, values in table["rows"].items()],
+        others=[(f"{name} *", values[column]) for name, values in table["rows"].items()],
         misjudged=misjudged[:MOST_SHOWN],
         misjudged_count=len(misjudged),
     )

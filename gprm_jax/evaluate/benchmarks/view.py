@@ -82,13 +82,18 @@ def score_table(title: str, headings: list[str], first: str = "") -> Table:
     )
 
 
+def print_whole(table: Table, style: str | None = None) -> None:
+    """At its natural width: squeezed to the terminal's, names and headings would be cut."""
+    Console(markup=False, highlight=False, emoji=False, width=1000).print(table, style=style)
+
+
 def show_result(result: dict[str, Any]) -> None:
     shown, console = table_of(result), Console(markup=False, highlight=False, emoji=False)
     table = score_table(result["title"], list(shown["columns"].values()))
     table.add_row(printable(result["name"]), *cells(shown["ours"]), style="bold", end_section=True)
     for name, values in shown["rows"].items():
         table.add_row(f"{name} *", *cells(values), style="dim")
-    console.print(table)
+    print_whole(table)
     if shown["rows"]:
         console.print(f"* {shown['caption']}\n", style="dim")
     for line in remarks(result):

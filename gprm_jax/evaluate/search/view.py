@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Console
 
 from gprm_jax.console import printable
-from gprm_jax.evaluate.benchmarks.view import cells, score_table
+from gprm_jax.evaluate.benchmarks.view import cells, print_whole, score_table
 from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
 
 _COLUMNS = ("pass@1", "maj@N", "pass@N", "rm@N", "judged", "weighted_vote")
@@ -24,7 +24,7 @@ def show_search(result: dict[str, Any]) -> None:
         table.add_row(
             printable(name), str(row["problems"]), *scores, f"{sum(row['tokens'].values()):,}"
         )
-    console.print(table)
+    print_whole(table)
     console.print(f"Right and wrong are from {result['graded_by']}.")
     if result["grading_time_outs"]:
         console.print(
@@ -39,6 +39,8 @@ def show_search(result: dict[str, Any]) -> None:
         table = score_table(AUTHORS_FIGURES, list(published["columns"].values()))
         for name, values in published["rows"].items():
             table.add_row(name, *cells(values))
-        console.print("", table, published["note"], style="dim", sep="\n")
+        console.print()
+        print_whole(table, style="dim")
+        console.print(published["note"], style="dim")
     if "out" in result:
         console.print(f"Solutions: {result['out']}", soft_wrap=True)
