@@ -45,8 +45,8 @@ def _phase_one(question: dict[str, Any], label: dict[str, Any], name: str) -> li
         for number, last in enumerate(dict.fromkeys(filter(None, [taken, *wrong]))):
             steps, labels = zip(*path, last, strict=True)
             if last[1] is not None:
-                fields = _NOTES | {"id": f"{name}-{index}-{number}", "targets": [index]}
-                traces.append(Trace(question["problem"], steps, labels=labels, **fields))
+                known: dict[str, Any] = {"id": f"{name}-{index}-{number}", "targets": [index]}
+                traces.append(Trace(question["problem"], steps, labels=labels, **known, **_NOTES))
         if not taken:
             break
         path.append(taken)
