@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint bench
 
 quickstart: .venv/.installed
 	$(BIN)/gprm run quickstart --out runs/quickstart
@@ -15,6 +15,14 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.installed .venv-peers/.installed
+	$(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python $(ARGS)
+
+.venv-peers/.installed: benchmarks/speed/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,63 @@
+"""How a side is timed: it works only when told to, so that sides can take turns.
+
+Both environments import this, so it needs only the standard library.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Workload = dict[str, Any]
+
+
+class Laps:
+    def __init__(self, device_bytes: Callable[[], int]) -> None:
+        self._device_bytes = device_bytes
+        self._replies = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)  # libraries print
+        self.compile_seconds = self._started = 0.0
+
+    def start(self) -> None:
+        if not sys.stdin.readline():
+            os._exit(0)  # from inside a trainer's loop
+        self._started, self.compile_seconds = time.perf_counter(), 0.0
+
+    def stop(self, **notes: Any) -> None:
+        seconds = time.perf_counter() - self._started
+        peak = self._device_bytes() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        figures = {"seconds": seconds, "compile_seconds": self.compile_seconds}
+        print(json.dumps(figures | {"peak_gib": peak / 2**30} | notes), file=self._replies)
+
+    def repeat(self, work: Callable[[], dict[str, Any]]) -> None:
+        while True:
+            self.start()
+            self.stop(**work())
+
+
+def jax_laps() -> Laps:
+    import jax
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    laps = Laps(lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))
+
+    def count(event: str, seconds: float, **_: Any) -> None:
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            laps.compile_seconds += seconds
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    return laps
+
+
+def torch_laps() -> Laps:
+    import torch
+
+    return Laps(torch.cuda.max_memory_allocated if torch.cuda.is_available() else lambda: 0)
+
+
+def given_workload() -> Workload:
+    return json.loads(Path(sys.argv[1]).read_text())

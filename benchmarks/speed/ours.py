@@ -1,0 +1,111 @@
+"""The same work in gprm-jax, through the code that `gprm run` and `Judge` use."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from laps import Workload, given_workload, jax_laps
+
+from gprm_jax.data.datasets import Record
+from gprm_jax.generate.engine import Engine, EngineSettings
+from gprm_jax.generate.tasks import Task
+from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.trace import StepJudgment, Trace
+from gprm_jax.model.forest import Example
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.sharding import MeshSettings, training_mesh
+from gprm_jax.train.cost import training_flops
+from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
+from gprm_jax.train.learner import Learner
+from gprm_jax.train.programs import Programs, TokenLoss
+from gprm_jax.train.settings import TrainSettings
+from gprm_jax.train.sft import Sft, sft_loss
+
+Lap = Callable[[], dict[str, Any]]
+
+RATE = 1e-5
+
+
+def learner_for(
+    work: Workload, model: StoredModel, settings: TrainSettings, loss: TokenLoss
+) -> Learner:
+    config = model.config
+    mesh = training_mesh(MeshSettings(), config)
+    programs = Programs(config, mesh, work["dtype"], loss, config.vocab_size, work["remat"])
+    return Learner(programs, settings, model.read_weights(mesh, "float32"), {})
+
+
+def sft(work: Workload, model: StoredModel) -> Lap:
+    examples = [Example(*example) for example in work["examples"]]
+    settings = TrainSettings(batch_size=len(examples), learning_rate=RATE, row_length=2048)
+    learner = learner_for(work, model, settings, sft_loss)
+    objective = Sft(learner, Protocol(), model.tokenizer)
+
+    def lap() -> dict[str, Any]:
+        metrics = objective.step(learner.pack(examples, 0), 1, RATE)
+        sizes = {name: metrics[name] for name in ("loss", "tokens", "unshared_tokens")}
+        return sizes | {"flops": training_flops(model.config, metrics)}
+
+    return lap
+
+
+def grpo(work: Workload, model: StoredModel) -> Lap:
+    rollouts, new_tokens = work["rollouts"], work["new_tokens"]
+    tree = work["prompt_tokens"] + rollouts * new_tokens
+    settings = GrpoSettings(
+        batch_size=1,
+        learning_rate=RATE,
+        row_length=tree,
+        group_size=rollouts,
+        kl_weight=work["kl_weight"],
+    )
+    learner = learner_for(work, model, settings, GrpoLoss(settings.clip, settings.kl_weight))
+    reference = jax.tree.map(lambda w: w.astype(work["dtype"], copy=True), learner.trainable)
+    protocol = Protocol(template="{{ current.text }}", max_new_tokens=new_tokens)
+    sizes = EngineSettings(slots=rollouts, cache_tokens=2 * tree)
+    objective = Grpo(learner, protocol, model.tokenizer, settings, sizes, reference, 0)
+    records = [Record(Trace("unused", [work["text"]], labels=[True]), 0)]
+
+    def lap() -> dict[str, Any]:
+        metrics = objective.step(records, 1, RATE)
+        return {"answer_tokens": metrics["loss_tokens"] / rollouts}
+
+    return lap
+
+
+class Imposed(Judging):
+    """Does all the work of a verdict, and then gives the step's label in its place."""
+
+    judged = 0
+
+    def step(self, trace: Trace, verdicts: Sequence[bool | None]) -> Task[StepJudgment]:
+        self.judged += 1
+        judgment = yield from super().step(trace, verdicts)
+        return replace(judgment, correct=bool(trace.labels[len(verdicts)]))
+
+
+def judge(work: Workload, model: StoredModel) -> Lap:
+    model.tokenizer.stop_ids = (-1,)  # every answer has the same length, on both sides
+    sizes = EngineSettings(cache_tokens=8192, guess="--no-guessing" not in sys.argv)
+    engine = Engine.load(model, work["dtype"], sizes)
+    protocol = Protocol(layout=work["layout"], max_new_tokens=work["new_tokens"])
+    traces = [Trace.from_dict(row) for row in work["solutions"]]
+
+    def lap() -> dict[str, Any]:
+        engine.clear()  # no lap finds the prompts of the one before
+        model.tokenizer.prompt_ids.cache_clear()
+        judging, before = Imposed(engine, protocol), engine.prefilled_tokens
+        texts = [step.analysis for judgment in judging.stream(traces) for step in judgment.steps]
+        prefilled = engine.prefilled_tokens - before
+        return {"texts": texts, "redone": judging.judged / len(texts) - 1, "prefilled": prefilled}
+
+    return lap
+
+
+if __name__ == "__main__":
+    laps, work = jax_laps(), given_workload()
+    prepare = {"sft": sft, "grpo": grpo, "judge": judge}[work["kind"]]
+    laps.repeat(prepare(work, StoredModel(work["model"])))

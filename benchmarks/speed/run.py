@@ -1,0 +1,136 @@
+"""gprm-jax beside TRL, Tunix and transformers: `make bench`.
+
+Each side is a process of its own, and they take turns. The first lap compiles, and is left out.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from laps import Workload
+
+HERE = Path(__file__).parent
+PEERS = {"sft": ("trl", "tunix"), "grpo": ("trl", "tunix"), "judge": ("transformers",)}
+# Freed memory stays with the process. Faulting it in again is costly on a small VM.
+ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
+
+Lap = dict[str, Any]
+
+
+class Side:
+    def __init__(self, name: str, command: list[Any], log: Path) -> None:
+        self.name, self._log, self.laps = name, log, []
+        environment = {"GLIBC_TUNABLES": ALLOCATOR, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        with open(log, "w") as errors:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env=environment | dict(os.environ),
+            )
+
+    def lap(self) -> None:
+        assert self._process.stdout
+        print(file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"{self.name} failed:\n{self._log.read_text()[-4000:]}")
+        self.laps.append(json.loads(line))
+        print(f"  {self.name}: {self.laps[-1]['seconds']:.2f} s", file=sys.stderr)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def summary(self) -> Lap:
+        first, *timed = self.laps
+        seconds = [lap["seconds"] for lap in timed]
+        return {key: value for key, value in first.items() if value is not None} | {
+            "first_lap_seconds": first["seconds"],
+            "seconds": statistics.median(seconds),
+            "fastest": min(seconds),
+            "slowest": max(seconds),
+            "peak_gib": timed[-1]["peak_gib"],
+        }
+
+
+def race(work: Workload, options: argparse.Namespace, scratch: Path) -> dict[str, Lap]:
+    (file := scratch / "workload.json").write_text(json.dumps(work))
+    commands = {"ours": [sys.executable, HERE / "ours.py", file]}
+    if work["kind"] == "judge":
+        commands["ours, no guessing"] = [*commands["ours"], "--no-guessing"]
+    for peer in PEERS[work["kind"]]:
+        commands[peer] = [options.peers, HERE / f"with_{peer}.py", file]
+    commands = {name: command for name, command in commands.items() if name not in options.skip}
+    sides, results = [], {}
+    with ExitStack() as running:
+        for name, command in commands.items():
+            sides.append(side := Side(name, command, scratch / f"{name}.log"))
+            running.callback(side.close)
+            side.lap()
+            if options.one_at_a_time:
+                for _ in range(options.laps):
+                    side.lap()
+                side.close()
+        for side in [] if options.one_at_a_time else sides * options.laps:
+            side.lap()
+    for side in sides:
+        results[side.name] = summary = side.summary()
+        if texts := summary.pop("texts", None):
+            same = map(str.__eq__, texts, sides[0].laps[0]["texts"])
+            summary["same_text_as_ours"] = statistics.mean(same)
+    return results
+
+
+def show(key: str, sides: dict[str, Lap], ratio: float | None) -> None:
+    print(f"{key}: {ratio:.2f}× the faster peer's speed" if ratio else key)
+    for name, side in sides.items():
+        redone = f", {side['redone']:.0%} redone" if side.get("redone") else ""
+        print(
+            f"  {name:18} {side['seconds']:7.2f} s ({side['fastest']:.2f} to {side['slowest']:.2f})"
+            f", {side['peak_gib']:.2f} GiB, {side['compile_seconds']:.0f} s compiling{redone}",
+            flush=True,
+        )
+
+
+def in_own_process(function: str, *arguments: Any) -> Any:
+    """This process must not hold the accelerator."""
+    command = [sys.executable, HERE / f"{function}.py", *map(str, arguments)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("keys", nargs="*", help="The workloads to run; by default all.")
+    parser.add_argument("--peers", required=True, help="The Python of the peers' environment.")
+    parser.add_argument("--model", default="", help="A Qwen3 in place of both small models.")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--remat", action="store_true", help="Recompute layers, on every side.")
+    parser.add_argument("--laps", type=int, default=3)
+    parser.add_argument("--skip", action="append", default=[], help="A side to leave out.")
+    parser.add_argument("--one-at-a-time", action="store_true", help="For a TPU, or little memory.")
+    parser.add_argument("--out", type=Path, default=HERE.parent / "results.json")
+    options = parser.parse_args()
+    results = {"machine": in_own_process("ceilings", options.dtype), "ratios": {}, "sides": {}}
+    results["settings"] = {key: getattr(options, key) for key in ("dtype", "remat", "laps")}
+    with tempfile.TemporaryDirectory() as scratch:
+        common = {"scratch": scratch, "dtype": options.dtype, "remat": options.remat}
+        for key, work in in_own_process("workloads", scratch, options.model, *options.keys).items():
+            print(key, file=sys.stderr)
+            results["sides"][key] = sides = race(work | common, options, Path(scratch))
+            if peers := [sides[peer]["seconds"] for peer in PEERS[work["kind"]] if peer in sides]:
+                results["ratios"][key] = min(peers) / sides["ours"]["seconds"]
+            show(key, sides, results["ratios"].get(key))
+            options.out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
