@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from gprm_jax.evaluate.search.guided import guided_search
     from gprm_jax.evaluate.search.policy import Policy
     from gprm_jax.judge.judge import Judge
-    from gprm_jax.judge.trace import Judgment, Trace
+    from gprm_jax.judge.judgment import Judgment
+    from gprm_jax.judge.trace import Trace
     from gprm_jax.model.loading import load_model
 
 __all__ = [
@@ -32,7 +33,7 @@ _HOMES = {
     "GprmError": "errors",
     "InputError": "errors",
     "Judge": "judge.judge",
-    "Judgment": "judge.trace",
+    "Judgment": "judge.judgment",
     "Policy": "evaluate.search.policy",
     "Trace": "judge.trace",
     "best_of_n": "evaluate.search.best_of_n",

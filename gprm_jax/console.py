@@ -1,12 +1,14 @@
-"""Messages and progress bars, on standard error so that standard output stays data."""
+"""The terminal: results on standard output; messages and progress bars on standard error."""
 
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 20
@@ -25,6 +27,28 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", style="yellow")
+
+
+def output(width: int | None = None) -> Console:
+    """Standard output, on which text is never read as markup."""
+    return Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+def score_table(title: str, headings: list[str], first: str = "") -> Table:
+    columns = (Column(heading, justify="right") for heading in headings)
+    return Table(
+        first,
+        *columns,
+        title=title,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+    )
+
+
+def print_whole(table: Table, style: str | None = None) -> None:
+    """At its natural width: squeezed to the terminal's, names and headings would be cut."""
+    output(width=1000).print(table, style=style)
 
 
 @contextmanager

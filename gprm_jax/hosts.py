@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 from jax._src import distributed
 
-from gprm_jax.errors import GprmError, InputError
+from gprm_jax.errors import GprmError, InputError, Unavailable
 
 T = TypeVar("T")
 
@@ -104,8 +104,9 @@ def on_leader(work: Callable[[], T]) -> T:
         try:
             outcome = {"result": work()}
         except GprmError as error:
-            outcome = {"error": str(error), "bad_input": isinstance(error, InputError)}
+            outcome = {"error": str(error), "status": error.exit_status}
     outcome = gather(outcome)[0]
     if "error" in outcome:
-        raise (InputError if outcome["bad_input"] else GprmError)(outcome["error"])
+        kinds = {kind.exit_status: kind for kind in (InputError, Unavailable)}
+        raise kinds.get(outcome["status"], GprmError)(outcome["error"])
     return outcome["result"]

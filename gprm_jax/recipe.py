@@ -23,6 +23,8 @@ from gprm_jax.train.dpo import DpoSettings
 from gprm_jax.train.grpo import GrpoSettings
 from gprm_jax.train.settings import TrainSettings
 
+_LONGEST_CHAIN = 16  # of recipes that extend each other, and of a key's parts
+
 
 class ExportSettings(Settings):
     dtype: Literal["float32", "bfloat16"] | None = None  # by default, that of the starting model
@@ -81,6 +83,8 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         key, equals, text = override.partition("=")
         if not (key and equals):
             raise InputError(f"Expected key=value, got {override!r}.")
+        if key.count(".") > _LONGEST_CHAIN:
+            raise InputError(f"The key {key[:40]}… has more than {_LONGEST_CHAIN} parts.")
         change = parse_yaml(text, f"The value of {key}")
         for part in reversed(key.split(".")):
             change = {part: change}
@@ -105,8 +109,8 @@ def _find(name: str, beside: Path) -> Path:
 
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
-    if path in extended_by or len(extended_by) > 16:
-        raise InputError(f"{path} extends itself.")
+    if path in extended_by or len(extended_by) > _LONGEST_CHAIN:
+        raise InputError(f"{path} extends itself, or more than {_LONGEST_CHAIN} other recipes.")
     values = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must map recipe keys to values.")

@@ -8,6 +8,10 @@ import yaml
 
 from gprm_jax.errors import InputError
 
+_MOST_CHARACTERS = 2**18
+_MOST_NESTING = 32
+_MOST_VALUES = 10_000
+
 
 class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -36,7 +40,32 @@ class Settings(pydantic.BaseModel):
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"{origin} has more than {_MOST_CHARACTERS:,} characters.")
     try:
+        _check_nesting(text)
+        _check_size(yaml.compose(text, yaml.SafeLoader))
         return yaml.safe_load(text)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _check_nesting(text: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST_NESTING:
+            raise ValueError(f"it is nested more than {_MOST_NESTING} levels deep.")
+
+
+def _check_size(root: yaml.Node | None) -> None:
+    """Aliases let a few lines stand for billions of values."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif isinstance(node, yaml.MappingNode):
+            nodes += [part for pair in node.value for part in pair]
+        if len(nodes) > _MOST_VALUES:
+            raise ValueError(f"it holds more than {_MOST_VALUES:,} values.")

@@ -106,6 +106,15 @@ def engine_of(model, mesh=None, dtype="float32", **sizes):
     return Engine(decoder, model.tokenizer, EngineSettings(**(defaults | sizes)))
 
 
+def complete(generator, requests):
+    from gprm_jax.generate.tasks import run_tasks
+
+    def single(request):
+        return (yield [request])[0]
+
+    return list(run_tasks(generator, map(single, requests)))
+
+
 def environment(devices=1, **variables):
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | variables
 

@@ -3,10 +3,9 @@
 import json
 
 import numpy as np
-from support import engine_of, gprm, load_in_transformers, read_lines, torch_logits
+from support import complete, engine_of, gprm, load_in_transformers, read_lines, torch_logits
 
 from gprm_jax.generate.generator import Request
-from gprm_jax.generate.tasks import complete
 from gprm_jax.model.tokenizer import Message
 
 

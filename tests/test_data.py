@@ -18,8 +18,8 @@ from gprm_jax.data.rollouts import sample_groups
 from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps, write_steps
 from gprm_jax.evaluate.first_error import Outcomes, is_scorable
+from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.judge.trace import StepJudgment
 from gprm_jax.storage.files import as_path
 from gprm_jax.train.loop import batch_records
 

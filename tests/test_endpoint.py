@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 from fake_endpoint import choices, scripted_teacher, serving
-from support import gprm, read_lines, write_lines
+from support import complete, gprm, read_lines, write_lines
 
 from gprm_jax import GprmError, InputError, Judge
 from gprm_jax.generate import endpoint
@@ -15,7 +15,6 @@ from gprm_jax.generate.address import Address
 from gprm_jax.generate.endpoint import Endpoint
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.replies import ReplyStore
-from gprm_jax.generate.tasks import complete
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.storage.files import as_path
 

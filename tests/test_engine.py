@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import edited_copy, engine_of, load_in_transformers, mesh_of, torch_logits
+from support import complete, edited_copy, engine_of, load_in_transformers, mesh_of, torch_logits
 
 from gprm_jax import InputError
 from gprm_jax.generate import programs
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.sampling import Sampling, choose
-from gprm_jax.generate.tasks import complete
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import Message
 

@@ -119,7 +119,7 @@ def test_a_run_in_a_bucket_is_interrupted_resumed_and_loaded(gcs, tmp_path):
     (board,) = gcs.names("run/sft/tensorboard/")
     assert gcs.read(board).count(b"grad_norm") == 60
     report = json.loads(gcs.read("run/report.json"))
-    assert report["mining"]["kept"] and _committed(gcs, "grpo") == [1]
+    assert report["mining"]["funnels"][0]["rows_out"] and _committed(gcs, "grpo") == [1]
     assert gcs.read("run/.lease/2") == b"released"
     assert report["evaluated_on"] == "validation"
     assert report["outputs"]["model"] == f"{ROOT}/run/hf"

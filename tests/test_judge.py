@@ -143,7 +143,8 @@ def test_an_export_judges_in_transformers_as_it_does_here(smoke_run):
         before = [*prompt, *tokenizer.encode(step.analysis.rpartition(" [")[0])]
         scores = []
         for verdict in map(tokenizer.encode, (" [CORRECT]", " [INCORRECT]")):
-            every = reference(torch.tensor([before + verdict])).logits[0].log_softmax(-1)
+            logits = reference(torch.tensor([before + verdict])).logits[0]
+            every = logits[:, : tokenizer.size].log_softmax(-1)  # the head's padding is no token
             scores.append(sum(every[len(before) - 1 + i, t].item() for i, t in enumerate(verdict)))
         assert not step.forced
         assert step.log_odds == pytest.approx(scores[0] - scores[1], abs=1e-4)

@@ -16,13 +16,12 @@ from pathlib import Path
 
 import pytest
 from processes import PATIENCE
-from support import SMOLLM, engine_of
+from support import SMOLLM, complete, engine_of
 
 from gprm_jax import Judge
 from gprm_jax.generate.address import Address
 from gprm_jax.generate.endpoint import Endpoint
 from gprm_jax.generate.generator import Request
-from gprm_jax.generate.tasks import complete
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.tokenizer import Message
 

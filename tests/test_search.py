@@ -10,7 +10,7 @@ from support import error_of, gprm, read_lines, shared, write_lines
 from gprm_jax import Candidate, InputError, Judge, Policy, best_of_n, guided_search
 from gprm_jax.evaluate.search.accuracy import outcomes
 from gprm_jax.evaluate.search.candidates import best_place
-from gprm_jax.judge.trace import StepJudgment
+from gprm_jax.judge.judgment import StepJudgment
 
 pytestmark = pytest.mark.usefixtures("impatient")
 

@@ -14,7 +14,7 @@ from fake_endpoint import serving
 from support import error_of, gprm, read_lines, shared, write_lines
 
 from gprm_jax import InputError, Trace
-from gprm_jax.data import tables
+from gprm_jax.data import json_rows, tables
 from gprm_jax.data.datasets import Dataset
 from gprm_jax.data.funnel import Dropped, Funnel
 from gprm_jax.data.layouts import traces_in
@@ -58,7 +58,7 @@ def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, 
     rng = random.Random(seed)
     values = rng.choices([12345, '],\\"', {"a": [{}, "}"]}, [], None, {"b": "x" * 50}], k=30)
     (tmp_path / "f").write_text(json.dumps(values, indent=rng.choice([None, 1])))
-    monkeypatch.setattr(tables, "_BLOCK", rng.randrange(1, 40))
+    monkeypatch.setattr(json_rows, "_BLOCK", rng.randrange(1, 40))
     assert [row.value for row in tables.file_rows(as_path(tmp_path / "f"))] == values
 
 

@@ -93,8 +93,8 @@ choose_runtime() {
 check_job() {
   local word previous='' out=''
   case ${job[0]:-} in
-    run | sft | grpo) ;;
-    *) bad_usage "End with: -- run|sft|grpo RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN." ;;
+    run | sft | dpo | grpo) ;;
+    *) bad_usage "End with: -- run|sft|dpo|grpo RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN." ;;
   esac
   [[ ${job[1]:--} != -* ]] || bad_usage "Give a recipe after ${job[0]}."
   for word in "${job[@]}"; do

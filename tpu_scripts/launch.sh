@@ -2,7 +2,7 @@
 # Start gprm on every worker, detached, with --distributed added. The same command resumes.
 # A recipe's path is relative to the root of the checkout.
 #
-# Usage: launch.sh NAME --zone ZONE -- run|sft|grpo RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN
+# Usage: launch.sh NAME --zone ZONE -- run|sft|dpo|grpo RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN
 
 # shellcheck source-path=SCRIPTDIR source=common.sh
 . "$(dirname -- "$0")/common.sh"

@@ -11,9 +11,10 @@ from laps import Workload, given_workload, jax_laps
 from gprm_jax.data.datasets import Record
 from gprm_jax.generate.engine import Engine, EngineSettings
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.judge.trace import StepJudgment, Trace
+from gprm_jax.judge.trace import Trace
 from gprm_jax.model.forest import Example
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import MeshSettings, training_mesh

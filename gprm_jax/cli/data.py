@@ -7,6 +7,7 @@ import typer
 
 from gprm_jax.cli.options import (
     MODEL_HELP,
+    Column,
     Json,
     Limit,
     Overrides,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 app = group("Make training data.")
 
 File = Annotated[
-    str, typer.Argument(metavar="FILE", help="A file, a folder, a TFDS dataset or a hub id.")
+    str, typer.Argument(metavar="FILE", help="A file, folder, TFDS dataset, hub id, or -.")
 ]
 Out = Annotated[str, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 RecipeName = Annotated[str, typer.Option(help="Gives the protocol, the error kinds and the sizes.")]
@@ -39,12 +40,17 @@ def convert(
     file: File,
     out: Out,
     limit: Limit = None,
+    problem_column: Column = None,
+    steps_column: Column = None,
+    labels_column: Column = None,
+    id_column: Column = None,
     exclude: Exclude = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Turn any supported data into traces."""
-    job = _job("convert", file, out, "maths", [], exclude, overwrite, limit)
+    columns = (problem_column, steps_column, labels_column, id_column)
+    job = _job("convert", file, out, "maths", [], exclude, overwrite, limit, columns=columns)
     _run(job, job.convert, as_json)
 
 
@@ -123,14 +129,16 @@ def _job(
     exclude: list[str] | None,
     overwrite: bool,
     *options: Any,
+    columns: tuple[str | None, ...] = (),
 ) -> "DataJob":
+    from gprm_jax.data.columns import Columns
     from gprm_jax.data.sources import Source
     from gprm_jax.pipeline.data_jobs import DataJob
     from gprm_jax.pipeline.trace_output import TraceOutput
     from gprm_jax.recipe import load_recipe
     from gprm_jax.storage.files import as_path
 
-    recipe, source = load_recipe(recipe_name, overrides or ()), Source(file)
+    recipe, source = load_recipe(recipe_name, overrides or ()), Source(file, Columns(*columns))
     data = recipe.data.model_copy(update={"exclude": [*recipe.data.exclude, *(exclude or ())]})
     output = TraceOutput(as_path(out), command, source, overwrite)
     return DataJob(source, output, recipe.model_copy(update={"data": data}), *options)

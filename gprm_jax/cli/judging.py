@@ -14,17 +14,22 @@ app = typer.Typer()
 @app.command()
 def judge(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="Solutions, in any supported layout.")
+        str, typer.Argument(metavar="FILE", help="Solutions in any layout; - is standard input.")
     ],
     model: Annotated[str, typer.Option(help=options.MODEL_HELP)],
     out: Annotated[str | None, typer.Option(help="The JSON Lines file to write or resume.")] = None,
     limit: options.Limit = None,
+    problem_column: options.Column = None,
+    steps_column: options.Column = None,
+    labels_column: options.Column = None,
+    id_column: options.Column = None,
     protocol: options.ProtocolName = None,
     samples: options.Samples = None,
     max_new_tokens: options.MaxNewTokens = None,
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
     cache_tokens: options.CacheTokens = None,
+    show: Annotated[bool, typer.Option("--show", help="Print each judged solution.")] = False,
     show_prompt: Annotated[
         bool, typer.Option("--show-prompt", help="Print the first prompt and judge nothing.")
     ] = False,
@@ -33,17 +38,23 @@ def judge(
     """Judge each solution in a file, step by step."""
     if not (out or show_prompt):
         raise InputError("Give --out FILE, or --show-prompt.")
+    if show and as_json:
+        raise InputError("Give either --show or --json.")
+    from gprm_jax.data.columns import Columns
     from gprm_jax.data.sources import Source
     from gprm_jax.judge.choice import JudgeChoice
-    from gprm_jax.pipeline.judge_file import TraceFile, judge_file
+    from gprm_jax.pipeline.judge_file import TraceFile, judge_file, show_judgments
     from gprm_jax.storage.files import as_path
 
-    rows = TraceFile(Source(file), limit)
+    columns = Columns(problem_column, steps_column, labels_column, id_column)
+    rows = TraceFile(Source(file, columns), limit)
     first = rows.first_trace()  # a useless file is refused before a model is fetched
     choice = JudgeChoice(model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens)
     if show_prompt or not out:
         prompt = choice.first_prompt(first)
         return options.finish({"prompt": prompt}, as_json, lambda _: print(printable(prompt)))
     result = judge_file(rows, as_path(out), choice)
+    if show:
+        show_judgments(rows, as_path(out))
     options.finish(result, as_json)
     options.exit_if_any_failed(result, f"of {result['traces']} rows could not be judged.")

@@ -14,6 +14,7 @@ Overrides = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what exists there.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first rows.")]
+Column = Annotated[str | None, typer.Option(metavar="NAME", help="If it has no usual name.")]
 
 MODEL_HELP = "A hub id, model folder, run folder, or https://host/v1#model."
 ProtocolName = Annotated[

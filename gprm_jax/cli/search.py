@@ -35,7 +35,7 @@ def search(
         bool, typer.Option(help="Guided: complete each step to judge it.")
     ] = True,
     max_steps: Annotated[int, typer.Option(min=1, help="Guided: the most rounds.")] = 30,
-    gold: Annotated[str | None, typer.Option(help="Gold answers to join by id.")] = None,
+    gold: Annotated[str | None, typer.Option(help="Gold answers to join by text or id.")] = None,
     regrade: Annotated[bool, typer.Option("--regrade", help="Ignore the stored flags.")] = False,
     grading_seconds: Annotated[
         float, typer.Option(min=0.01, max=3600, help="For each answer.")
@@ -72,7 +72,10 @@ def search(
 
     grading, n = Grading(regrade, grading_seconds, answer_pattern), n or (8 if policy else None)
     answers = Source(gold) if gold else None
-    problems = problems_to_search(Source(file), answers, limit, bool(policy), grading)
+    source = Source(file)
+    if out:
+        source.refuse_as_output(as_path(out))
+    problems = problems_to_search(source, answers, limit, bool(policy), grading)
     sampling = {"temperature": temperature, "top_p": top_p, "max_new_tokens": policy_max_new_tokens}
     wording = {} if instruction is None else {"instruction": instruction}
     job = Search(

@@ -46,7 +46,7 @@ _add_training_command("run", None, "Run every stage of a recipe. The same comman
 _add_training_command("sft", "sft", "Run a recipe's SFT stage.")
 _add_training_command("dpo", "dpo", "Run pairs and DPO, from the folder's SFT model or `model`.")
 _add_training_command(
-    "grpo", "grpo", "Run mining and GRPO, from the folder's SFT model or `model`."
+    "grpo", "grpo", "Run mining and GRPO, from the folder's last model or `model`."
 )
 
 

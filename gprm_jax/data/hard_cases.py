@@ -11,7 +11,7 @@ from gprm_jax.data.teacher import Teacher
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.trace import Trace, trained_steps
 
 

@@ -1,14 +1,14 @@
 """Recognising a row's layout by its fields, and turning it into traces."""
 
 import re
-from typing import Any
 
+from gprm_jax.data.cells import listed, read_labels
+from gprm_jax.data.columns import USUAL_NAMES, Fields, usual_field
 from gprm_jax.data.prm800k import prm800k_traces
 from gprm_jax.data.trajectories import Trajectory
 from gprm_jax.errors import InputError
+from gprm_jax.judge.chat import chat_text
 from gprm_jax.judge.trace import Trace
-
-Fields = dict[str, Any]
 
 _ANNOTATION = re.compile(r"<<[^<>]*>>")
 
@@ -25,18 +25,17 @@ def traces_in(row: Fields, name: str) -> list[Trace]:
         return [processbench_trace(row, name) if is_processbench else _own(row, name)]
     if "modified_process" in row:
         return [prmbench_trace(row)]
-    if "generated_solution" in row:
-        solution = Trace(row.get("problem", ""), row["generated_solution"], id=name)
-        return [_all_right(solution, "OpenMathInstruct-2", "assumed from the right final answer")]
-    if is_gsm8k(row):
-        steps = [_ANNOTATION.sub("", step) for step in gsm8k_steps(row["answer"])]
-        return [_all_right(Trace(row["question"], steps, id=name), "GSM8K", "GSM8K's writers")]
-    if "prompt" in row and "completions" in row:  # TRL's stepwise supervision
+    if row.get("messages"):
+        return [_own(row | _from_chat(row), name)]
+    if "prompt" in row and isinstance(row.get("completions"), list):  # TRL's stepwise supervision
         return [_own(row | {"problem": row["prompt"], "steps": row["completions"]}, name)]
-    if "messages" in row:
-        chat = Trajectory.from_messages(row["messages"]).trace(name)
-        return [_own(row | {"problem": chat.problem, "steps": chat.steps}, name)]
-    return [_own(row, name)]  # which says what is missing
+    if "generated_solution" in row:
+        notes = ("OpenMathInstruct-2", "assumed from the right final answer")
+        return [_right_unless_labelled(row | {"steps": row["generated_solution"]}, name, *notes)]
+    if is_gsm8k(row) and not row.keys() & USUAL_NAMES["steps"]:
+        steps = [_ANNOTATION.sub("", step) for step in gsm8k_steps(row["answer"])]
+        return [_right_unless_labelled(row | {"steps": steps}, name, "GSM8K", "GSM8K's writers")]
+    return [_own(row, name)]
 
 
 def is_gsm8k(row: Fields) -> bool:
@@ -82,20 +81,38 @@ def prmbench_trace(row: Fields) -> Trace:
     )
 
 
-def _all_right(trace: Trace, source: str, labelled_by: str) -> Trace:
-    labels = [True] * len(trace.steps)
-    return Trace(
-        trace.problem,
-        trace.steps,
-        id=trace.id,
-        labels=labels,
-        source=source,
-        labelled_by=labelled_by,
-    )
+def _right_unless_labelled(row: Fields, name: str, source: str, labelled_by: str) -> Trace:
+    trace = _own(row, name)
+    if "labels" in row:
+        return trace
+    assumed = {"labels": [True] * len(trace.steps), "source": source, "labelled_by": labelled_by}
+    return Trace.from_dict(trace.to_dict() | assumed)
+
+
+def _from_chat(row: Fields) -> Fields:
+    """One answer is a solution, split unless it has one label. Several are an agent's steps."""
+    chat = Trajectory.from_messages(listed(row["messages"]))
+    labels = read_labels(row.get("labels"))
+    if chat.results == ("",) and not (isinstance(labels, list) and len(labels) == 1):
+        return {"problem": chat.task, "steps": chat.turns[0]}
+    trace = chat.trace("")
+    return {"problem": trace.problem, "steps": trace.steps}
 
 
 def _own(row: Fields, name: str) -> Trace:
-    labels = row.get("labels")
-    if isinstance(labels, list):  # columnar formats often hold truth values as 1 and 0
-        labels = [bool(v) if type(v) is int and v in (0, 1) else v for v in labels]
-    return Trace.from_dict(row | {"id": name, "labels": labels})
+    is_per_step = isinstance(row.get("label"), list)  # or it is about the whole solution
+    fields = {
+        "id": name,
+        "problem": _unless_messages(listed(usual_field(row, "problem"))),
+        "steps": _unless_messages(listed(usual_field(row, "steps"))),
+        "labels": read_labels(row.get("labels", row["label"] if is_per_step else None)),
+        "analyses": listed(row.get("analyses")),
+    }
+    return Trace.from_dict(row | fields)
+
+
+def _unless_messages(value: object) -> object:
+    """TRL's conversational layout holds a prompt and a completion as chat messages."""
+    if isinstance(value, list) and value and all(type(m) is dict and "role" in m for m in value):
+        return chat_text(value)
+    return value

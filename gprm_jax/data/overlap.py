@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from gprm_jax.data.columns import USUAL_NAMES, Fields
 from gprm_jax.data.funnel import Dropped
-from gprm_jax.data.layouts import Fields, traces_in
+from gprm_jax.data.layouts import traces_in
 from gprm_jax.data.readers import Layout
 from gprm_jax.data.sources import Source
 from gprm_jax.errors import InputError
@@ -16,7 +17,7 @@ from gprm_jax.judge.trace import Trace
 GRAM = 8
 SHARED = 0.5  # of the shorter problem's n-grams
 
-_PROBLEM_FIELDS = ("problem", "question", "prompt", "original_question", "modified_question")
+_PROBLEM_FIELDS = (*USUAL_NAMES["problem"], "original_question", "modified_question")
 _TYPESETTING = re.compile(r"\\(left|right|displaystyle|text|mathrm|mathbf)\b|\\[dt](?=frac)")
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|\d+|[^\W\d_\u3040-\u9fff]+|[+=<>^*/]")
@@ -72,7 +73,7 @@ def _grams(words: tuple[str, ...]) -> set[tuple[str, ...]]:
 
 def _problems(source: Source) -> Iterator[str]:
     for row in source.rows():
-        fields = row.value if isinstance(row.value, dict) else {}
+        fields = source.columns.renamed(row.value) if isinstance(row.value, dict) else {}
         found = [fields[name] for name in _PROBLEM_FIELDS if isinstance(fields.get(name), str)]
         if not found:  # skipping it would let that problem leak
             raise InputError(f"{row.place}: no text under any of {', '.join(_PROBLEM_FIELDS)}.")

@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from gprm_jax.data import arithmetic
+from gprm_jax.data.columns import Fields
 from gprm_jax.data.datasets import Dataset, Record, write_dataset
 from gprm_jax.data.funnel import Dropped, Funnel
-from gprm_jax.data.layouts import Fields, traces_in
+from gprm_jax.data.layouts import traces_in
 from gprm_jax.data.overlap import Overlap, normalise
 from gprm_jax.data.readers import read_traces
 from gprm_jax.data.rules import with_and_without_error

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from gprm_jax.data.columns import Fields
 from gprm_jax.data.funnel import Dropped, Funnel
-from gprm_jax.data.layouts import Fields, traces_in
+from gprm_jax.data.layouts import traces_in
 from gprm_jax.data.sources import Source
 from gprm_jax.errors import InputError
 from gprm_jax.judge.trace import Trace
@@ -32,10 +33,11 @@ def read_rows(
     funnel = funnel or Funnel("")
     for index, row in enumerate(islice(source.rows(), limit)):
         funnel.rows_in += 1
-        given = row.value.get("id") if isinstance(row.value, dict) else None
-        name = str(index if given is None else given)
+        name = str(index)
         try:
-            traces = layout(row.fields(), name)
+            fields = source.columns.renamed(row.fields())
+            name = name if fields.get("id") is None else str(fields["id"])
+            traces = layout(fields, name)
         except Dropped as reason:
             funnel.dropped[str(reason)] += 1
         except InputError as error:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from fractions import Fraction
 
 from gprm_jax.data.calculations import Calculation, evaluate, numbers_in, parse, spell, substitute
+from gprm_jax.data.columns import Fields
 from gprm_jax.data.funnel import Dropped
-from gprm_jax.data.layouts import Fields, gsm8k_steps, is_gsm8k
+from gprm_jax.data.layouts import gsm8k_steps, is_gsm8k
 from gprm_jax.errors import InputError
 from gprm_jax.judge.trace import Trace
 

@@ -2,14 +2,19 @@
 
 import hashlib
 import os
+import pathlib
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cache, cached_property
 
 import huggingface_hub
 
-from gprm_jax.data.tables import Row, file_rows
+from gprm_jax.data.columns import Columns
+from gprm_jax.data.row import Row
+from gprm_jax.data.tables import file_rows
 from gprm_jax.errors import InputError
 from gprm_jax.storage.files import (
     Path,
@@ -19,10 +24,11 @@ from gprm_jax.storage.files import (
     file_digest,
     is_remote,
     sampled_bytes,
+    scratch_folder,
 )
 from gprm_jax.storage.hub import asking_hub, is_hub_id
 
-_DATA_FILE = re.compile(r"(?<!\.meta)\.(jsonl?|parquet)(\.gz)?$")
+_DATA_FILE = re.compile(r"(?<!\.meta)\.(jsonl?|parquet|[ct]sv)(\.gz)?$", re.IGNORECASE)
 _TRAINING_FILE = re.compile(r"(^|[/_])train([-.][^/]*|/.*)$")
 _TFDS_MARKER = "dataset_info.json"
 
@@ -36,11 +42,17 @@ ON_THE_HUB = {
 
 
 class Source:
-    """`WHERE` or `WHERE:WHICH`, in which WHICH is a pattern of file names or a TFDS split."""
+    """`WHERE` or `WHERE:WHICH`, in which WHICH is a pattern of file names or a TFDS split.
 
-    def __init__(self, name: PathLike) -> None:
+    `-` is standard input.
+    """
+
+    def __init__(self, name: PathLike, columns: Columns | None = None) -> None:
         self.name = where = os.fspath(name)
-        self._which = ""
+        self.columns, self._which = columns or Columns(), ""
+        if where == "-" or pathlib.Path(where).is_fifo():
+            where = _spooled(where)
+            self.name = f"standard input ({file_digest(Path(where))[:8]})"
         if where in ON_THE_HUB and not os.path.exists(where):
             where = ON_THE_HUB[where]
         if (match := re.fullmatch(r"(.+?):(?!//)(.+)", where)) and not os.path.exists(where):
@@ -82,6 +94,7 @@ class Source:
             parts = [self._which.encode(), *map(sampled_bytes, files)]
         else:
             parts = [file_digest(file).encode() for file in self.files()]
+        parts += [f"{field}={name}".encode() for field, name in self.columns.given().items()]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def files(self) -> Iterator[Path]:
@@ -101,14 +114,16 @@ class Source:
             yield self.path
 
     def _file_rows(self) -> Iterator[Row]:
-        return (row for file in self.files() for row in file_rows(file))
+        return (row for file in self.files() for row in file_rows(file, self.columns))
 
     def _matching(self, names: Sequence[str]) -> list[str]:
         data = [name for name in names if _DATA_FILE.search(name) and not name.startswith(".")]
+        if not self._which:  # a table beside other data is usually its export, or statistics
+            data = [name for name in data if not re.search(r"(?i)sv(\.gz)?$", name)] or data
         if found := sorted(name for name in data if fnmatch(name, self._which or "*")):
             return found
         others = f" It has: {', '.join(data[:8])}." if data else ""
-        raise InputError(f"{self.name} names no JSON, JSON Lines or Parquet file.{others}")
+        raise InputError(f"{self.name} names no JSON, CSV or Parquet file.{others}")
 
     @cached_property
     def _on_hub(self) -> tuple[str | None, list[str]]:
@@ -135,3 +150,12 @@ class Source:
 
         for number, value in enumerate(tfds_rows(self.path, self._which or "train"), start=1):
             yield Row(f"{self.path.name}, record {number}", value)
+
+
+@cache
+def _spooled(pipe: str) -> str:
+    """A copy, since the input is checked and counted before it is used."""
+    copy = os.path.join(tempfile.mkdtemp(dir=scratch_folder()), "input")
+    with open(os.dup(0) if pipe == "-" else pipe, "rb") as source, open(copy, "wb") as target:
+        shutil.copyfileobj(source, target)
+    return copy

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from gprm_jax.errors import InputError
+from gprm_jax.judge.chat import message_text
 from gprm_jax.judge.trace import Trace
 
 BUDGET = 80_000  # characters, which is under 32,000 tokens of English or JSON
@@ -29,7 +30,7 @@ class Trajectory:
         turns: list[str] = []
         between = [""]
         for message in messages:
-            text = _text_of(message)
+            text = message_text(message)
             if message.get("role") == "assistant":
                 turns.append(text)
                 between.append("")
@@ -58,16 +59,6 @@ class Trajectory:
         most = bisect_right(range(budget), budget, key=lambda most: sum(map(len, texts(most))))
         task, *steps = texts(max(most - 1, 1))
         return Trace(task, steps, id=name)
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "\n".join(
-            str(part.get("text", "") if isinstance(part, dict) else part) for part in content
-        )
-    calls = message.get("tool_calls")
-    return f"{content}\n{calls}".strip() if calls else str(content).strip()
 
 
 def _whats_new(text: str, seen: set[str]) -> str:

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.judge.judgment import Judgment
+from gprm_jax.judge.trace import Trace
 from gprm_jax.settings import Settings
 
 RESAMPLES = 2000

@@ -8,9 +8,10 @@ from gprm_jax.data.datasets import Record
 from gprm_jax.evaluate.first_error import EvaluationSettings, Outcomes, is_scorable
 from gprm_jax.generate.engine import Engine
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.judge.trace import Trace
 from gprm_jax.storage.chunks import run_in_chunks
 from gprm_jax.storage.files import Path
 

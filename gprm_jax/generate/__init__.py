@@ -1,1 +1,1 @@
-"""Text generation: the Generator contract and the local JAX engine."""
+"""Text generation: the Generator contract, the local JAX engine and endpoints."""

@@ -38,6 +38,7 @@ class EngineSettings(Settings):
     cache_tokens: PositiveInt = 32_768
     prefill_tokens: PositiveInt = 512
     page_size: PositiveInt = 32
+    guess: bool = True  # whether free slots judge later steps on guessed verdicts
 
     @property
     def pages(self) -> int:
@@ -59,6 +60,8 @@ class Engine:
         self._replicas = model.mesh.shape["data"]
         self.max_length = min(model.config.context_length, settings.cache_tokens)
         self.concurrency = 2 * settings.slots * self._replicas
+        # Decoding computes the rows of its smaller batch size whether or not they are in use.
+        self.slots_to_guess_in = settings.guess * _smaller(settings.slots) * self._replicas
         self.prefilled_tokens, self.usage = 0, Usage()
         self._table_width = settings.table_width(model.config.context_length)
         self._tickets = itertools.count()
@@ -236,9 +239,13 @@ def _fill_slot(slots: programs.Slots, row: int, branch: Branch) -> None:
     slots.sampling.top_p[row] = request.top_p
 
 
+def _smaller(rows: int) -> int:
+    return -(-rows // 4)
+
+
 def _layout(per_replica: Sequence[Sequence[T]], most: int) -> tuple[int, dict[int, T]]:
     """A number of rows, and the item in each used row. Two sizes keep compilations few."""
-    small = -(-most // 4)
+    small = _smaller(most)
     size = small if max(map(len, per_replica)) <= small else most
     places = {
         replica * size + row: item

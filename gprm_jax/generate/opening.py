@@ -6,8 +6,10 @@ from gprm_jax.generate.address import Address
 from gprm_jax.generate.endpoint import Endpoint
 from gprm_jax.generate.engine import Engine, EngineSettings
 from gprm_jax.generate.generator import Generator
+from gprm_jax.generate.memory import fitted
 from gprm_jax.generate.replies import Remembering, ReplyStore
 from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.sharding import compute_dtype, decoding_mesh
 from gprm_jax.storage.files import Path, PathLike
 
 Model = StoredModel | Address
@@ -23,10 +25,18 @@ def added_tokens(model: Model) -> tuple[str, ...]:
     return model.tokenizer.added_tokens if isinstance(model, StoredModel) else ()
 
 
+def sizes_that_fit(model: Model, dtype: str, sizes: EngineSettings) -> EngineSettings:
+    if isinstance(model, Address):
+        return sizes
+    mesh = decoding_mesh(model.config)
+    return fitted(sizes, model.config, mesh, compute_dtype(dtype, mesh))
+
+
 def start(
     model: Model, dtype: str, sizes: EngineSettings, replies: Path | None = None
 ) -> Generator:
     """With `replies`, every finished answer is kept in that file and never asked for again."""
+    sizes = sizes_that_fit(model, dtype, sizes)
     store = ReplyStore(replies, model.fingerprint()) if replies else None
     if isinstance(model, Address):
         return Endpoint(model, store)

@@ -1,6 +1,6 @@
 """Running many small state machines over one Generator."""
 
-from collections import abc
+from collections import abc, deque
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +10,7 @@ from gprm_jax.generate.generator import Completion, Generator, Request, failure
 T = TypeVar("T")
 
 # A task yields requests, is sent their completions in the same order, and returns its result.
+# One that yields no requests is resumed once no other task can be started.
 Task = abc.Generator[list[Request], list[list[Completion]], T]
 
 # Results wait in memory behind a slow task; this bounds them, in multiples of the concurrency.
@@ -28,6 +29,7 @@ def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generat
     pending = iter(tasks)
     owners: dict[int, tuple[_Running[T], int]] = {}
     results: dict[int, T] = {}
+    resting: deque[_Running[T]] = deque()
     started = delivered = 0
 
     def advance(running: _Running[T]) -> None:
@@ -38,6 +40,8 @@ def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generat
                 results[running.number] = finished.value
                 return
             running.replies = [[] for _ in requests]
+            if not requests:
+                return resting.append(running)
             for place, request in enumerate(requests):
                 try:
                     owners[generator.submit(request)] = running, place
@@ -55,6 +59,8 @@ def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generat
             elif has_room and (task := next(pending, None)) is not None:
                 advance(_Running(started, task))
                 started += 1
+            elif resting:
+                advance(resting.popleft())
             elif owners:
                 for ticket, completions in generator.receive(owners).items():
                     running, place = owners.pop(ticket)
@@ -68,15 +74,15 @@ def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generat
             generator.cancel(ticket)
 
 
+def guarded(task: Task[T]) -> Task[T | GprmError]:
+    try:
+        return (yield from task)
+    except GprmError as error:
+        return error
+
+
 def results_or_errors(generator: Generator, tasks: abc.Iterable[Task[T]]) -> list[T | GprmError]:
     """As `run_tasks`, but one task's failure spares the others."""
-
-    def guarded(task: Task[T]) -> Task[T | GprmError]:
-        try:
-            return (yield from task)
-        except GprmError as error:
-            return error
-
     return list(run_tasks(generator, map(guarded, tasks)))
 
 
@@ -94,10 +100,3 @@ def together(tasks: abc.Sequence[Task[T]]) -> Task[list[T]]:
         answers = iter((yield [request for requests in asked.values() for request in requests]))
         replies = {number: [next(answers) for _ in requests] for number, requests in asked.items()}
     return [results[number] for number in range(len(tasks))]
-
-
-def complete(generator: Generator, requests: abc.Iterable[Request]) -> list[list[Completion]]:
-    def single(request: Request) -> Task[list[Completion]]:
-        return (yield [request])[0]
-
-    return list(run_tasks(generator, map(single, requests)))

@@ -6,7 +6,7 @@ from typing import Any
 from gprm_jax.console import warn
 from gprm_jax.generate.engine import EngineSettings
 from gprm_jax.generate.generator import Generator
-from gprm_jax.generate.opening import Model, added_tokens, open_model, start
+from gprm_jax.generate.opening import Model, added_tokens, open_model, sizes_that_fit, start
 from gprm_jax.judge.protocol import Protocol, read_changes
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
@@ -34,6 +34,8 @@ class JudgeChoice:
 
     def origin(self) -> dict[str, Any]:
         """What judgments depend on, besides the traces."""
+        # A fingerprint downloads the weights, which is in vain if they do not fit.
+        self.sizes = sizes_that_fit(self.model, self.dtype, self.sizes)
         made_with = {"model": self.model.fingerprint(), "protocol": self.protocol.model_dump()}
         return made_with | {"seed": self.seed, "dtype": self.dtype}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from gprm_jax.console import say, warn
-from gprm_jax.judge.trace import Judgment
+from gprm_jax.judge.judgment import Judgment
 
 WARN_ABOVE = 0.05
 

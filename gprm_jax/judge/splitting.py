@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterator
 
 _OPENING = re.compile(r"```|\$\$|(?<!\\)\\\[|\\begin\{[\w*]+\}")
-_BREAKS = (re.compile(r"\n[ \t]*\n"), re.compile(r"\n"))
+_BLANK_LINE, _LINE_END = re.compile(r"\n[ \t]*+\n"), re.compile(r"\n")
+_STEP = r"(?:step|步骤) ?(\d{1,4})"
+_STEP_ON_A_LINE = re.compile(rf"(?im)^[ \t#*_]*+{_STEP}[*_]*+ ?(?:[.)、–—-](?!\d)|[:：]|$)")
+_STEP_ANYWHERE = re.compile(rf"(?<![^\s。])\*{{0,2}}{_STEP}\*{{0,2}}[:：]", re.I)
+_NUMBERED = re.compile(r"^[*#]*+ ?[(（]?(\d{1,4})(?:[.)][*\s]|[、）])", re.M)
 
 
 def split_steps(solution: str) -> list[str]:
-    """Split at blank lines or, where there are none, at line ends.
+    """Split at "Step 1:" or numbering, or else at blank lines, or else at line ends.
 
     Code and display maths are never split, and stay with the text that leads up to them.
     """
@@ -19,12 +23,42 @@ def split_steps(solution: str) -> list[str]:
         parts += [solution[done:start], "\0" * (end - start)]
         done = end
     masked = "".join(parts) + solution[done:]
-    breaks = next((pattern for pattern in _BREAKS if pattern.search(masked)), _BREAKS[0])
-    cuts = [0, *(match.start() for match in breaks.finditer(masked))]
-    pieces = zip(cuts, [*cuts[1:], None], strict=True)
-    starts = [start for start, end in pieces if not start or masked[start:end].strip("\0 \t\n.,")]
+    breaks = _BLANK_LINE if _BLANK_LINE.search(masked) else _LINE_END
+    starts = (
+        _headed_starts(masked) or _numbered_starts(masked, breaks) or _plain_starts(masked, breaks)
+    )
     steps = (solution[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True))
     return [step for step in steps if step]
+
+
+def _headed_starts(text: str) -> list[int]:
+    """What comes before step 1 stays with it, so that the writer's numbers are ours."""
+    marks = list(_STEP_ON_A_LINE.finditer(text))
+    if len(marks) < 2 and not _counts_up(marks := list(_STEP_ANYWHERE.finditer(text))):
+        return []
+    return [0, *(mark.start() for mark in marks[1:])]
+
+
+def _numbered_starts(text: str, breaks: re.Pattern[str]) -> list[int]:
+    """Only of a list that is the solution, but for an opening and a conclusion."""
+    if not _counts_up(marks := list(_NUMBERED.finditer(text))):
+        return []
+    starts = [mark.start() for mark in marks]
+    items = (text[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True))
+    *sizes, last_size = (len(_plain_starts(item, breaks)) for item in items)
+    opening, *rest = breaks.split(text[: starts[0]])
+    is_whole = (not opening or rest == [""]) and last_size <= max(sizes) + 1
+    return [0, *starts[1:]] if is_whole else []
+
+
+def _counts_up(marks: list[re.Match[str]]) -> bool:
+    return len(marks) > 1 and all(int(mark[1]) == n for n, mark in enumerate(marks, start=1))
+
+
+def _plain_starts(text: str, breaks: re.Pattern[str]) -> list[int]:
+    cuts = [0, *(match.start() for match in breaks.finditer(text))]
+    pieces = zip(cuts, [*cuts[1:], None], strict=True)
+    return [start for start, end in pieces if not start or text[start:end].strip("\0 \t\n.,")]
 
 
 def _blocks(text: str) -> Iterator[tuple[int, int]]:

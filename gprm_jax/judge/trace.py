@@ -1,14 +1,14 @@
-"""What goes into a judge, and what comes out."""
+"""What goes into a judge, or into its training."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from gprm_jax.errors import InputError
 from gprm_jax.judge.splitting import split_steps
 
+MOST_STEPS = 2000
 NOTES = ("source", "error_kind", "labelled_by", "analysed_by")
 
 
@@ -42,13 +42,15 @@ class Trace:
         analysed_by: str | None = None,
     ) -> None:
         steps = split_steps(steps) if isinstance(steps, str) else steps
-        if not _is_text(problem) or not problem.strip():
+        if not is_text(problem) or not problem.strip():
             raise InputError("'problem' must be text that is not empty.")
-        if not isinstance(steps, Sequence) or not steps or not all(map(_is_text, steps)):
+        if not isinstance(steps, Sequence) or not steps or not all(map(is_text, steps)):
             raise InputError("'steps' must be a list of texts, or one text, and not be empty.")
+        if len(steps) > MOST_STEPS:
+            raise InputError(f"A solution may have {MOST_STEPS:,} steps, not {len(steps):,}.")
         notes = dict(zip(NOTES, (source, error_kind, labelled_by, analysed_by), strict=True))
         for name, value in [("id", id), *notes.items()]:
-            if not (_is_text(value) or (value is None and name != "id")):
+            if not (is_text(value) or (value is None and name != "id")):
                 raise InputError(f"'{name}' must be text.")
         known = _per_step("labels", labels, len(steps), bool, "true, false")
         if targets is not None and not (
@@ -98,61 +100,16 @@ def trained_steps(trace: Trace) -> Sequence[int]:
     return [step for step, label in enumerate(trace.labels) if label is not None]
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     # JSON can spell half a surrogate pair, which no tokenizer or UTF-8 file accepts.
-    return isinstance(value, str) and not re.search(r"[\ud800-\udfff]", value)
+    return isinstance(value, str) and (value.isascii() or not re.search(r"[\ud800-\udfff]", value))
 
 
 def _per_step(name: str, values: Any, steps: int, kind: type, described: str) -> tuple[Any, ...]:
     values = [None] * steps if values is None else values
     if not isinstance(values, list | tuple) or len(values) != steps:
         raise InputError(f"'{name}' must be a list with one entry for each of the {steps} steps.")
-    is_valid = _is_text if kind is str else lambda value: isinstance(value, kind)
+    is_valid = is_text if kind is str else lambda value: isinstance(value, kind)
     if not all(value is None or is_valid(value) for value in values):
         raise InputError(f"Each of '{name}' must be {described} or null.")
     return tuple(values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepJudgment:
-    correct: bool
-    p_correct: float
-    analysis: str
-    forced: bool  # a sample had no verdict, so probabilities alone gave it one
-    log_odds: float  # still ranks steps where p_correct has saturated
-    cut_off: bool  # a sample reached max_new_tokens
-    future_dropped: int  # later steps left out so that the prompt fits
-
-
-@dataclass(frozen=True, kw_only=True)
-class Judgment:
-    """A trace's judged steps, or the reason that it could not be judged."""
-
-    id: str
-    steps: tuple[StepJudgment, ...] = ()
-    error: str | None = None
-
-    @property
-    def first_error(self) -> int | None:
-        """The 0-based index of the first step judged wrong, or None if all are right."""
-        if self.error:  # None would read as "no mistakes"
-            raise InputError(f"Trace {self.id!r} was not judged: {self.error}")
-        return next((index for index, step in enumerate(self.steps) if not step.correct), None)
-
-    def to_dict(self) -> dict[str, Any]:
-        if self.error:
-            return {"id": self.id, "error": self.error}
-        steps = [asdict(step) for step in self.steps]
-        return {"id": self.id, "first_error": self.first_error, "steps": steps}
-
-    @classmethod
-    def from_dict(cls, row: Mapping[str, Any]) -> Self:
-        """Steps may have fields of their own, and lack those that only ours have."""
-        ours = {"log_odds": math.nan, "cut_off": False, "future_dropped": 0}
-        steps = tuple(
-            StepJudgment(
-                **{field.name: (ours | step)[field.name] for field in fields(StepJudgment)}
-            )
-            for step in row.get("steps", ())
-        )
-        return cls(id=row["id"], steps=steps, error=row.get("error"))

@@ -46,7 +46,6 @@ class Lora(Settings):
 
 
 class ModelConfig(Settings):
-    model_type: Literal["qwen3", "qwen2", "llama"]
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -96,7 +95,6 @@ class ModelConfig(Settings):
             values["rope_theta"] = rope.pop("rope_theta")
         rope.pop("partial_rotary_factor", None)
         values |= {
-            "model_type": kind,
             "yarn": rope if rope.pop("rope_type") == "yarn" else None,
             "qk_norm": kind == "qwen3",
             # A wrong bias flag cannot pass: every stored tensor must be used, and none be absent.

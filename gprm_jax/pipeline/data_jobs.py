@@ -25,7 +25,7 @@ from gprm_jax.generate.generator import Usage, derive_seed
 from gprm_jax.generate.opening import Model, added_tokens, open_model, start
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import protocol_for
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.pipeline.trace_output import TraceOutput

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from gprm_jax.console import say, warn
+from gprm_jax.data.row import Row
 from gprm_jax.data.sources import Source
-from gprm_jax.data.tables import Row
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks import scoring
 from gprm_jax.evaluate.benchmarks.agenterrorbench import AgentErrorBench
@@ -22,8 +22,8 @@ from gprm_jax.generate.generator import derive_seed
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.judge import Judging
-from gprm_jax.judge.trace import Judgment
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import Judgment
 from gprm_jax.storage.files import Path, as_path, entries, is_remote, write_text, write_versioned
 from gprm_jax.storage.results import Result, ResultFile, json_line
 
@@ -82,7 +82,7 @@ class Evaluation:
         origin = {"data": self._data_digest(), "all_steps": every_step, **choice.origin()}
         origin["cache_tokens"] = choice.sizes.cache_tokens  # which decides what is shortened
         out = self._folder(origin)
-        judging = cache(lambda: Judging(choice.start(), choice.protocol, choice.seed))
+        judging = cache(lambda: Judging.of(choice))
 
         def work(cases: Iterable[Case]) -> Iterator[Result]:
             tasks = (benchmark.judge(judging(), case, every_step) for case in cases)

@@ -6,17 +6,18 @@ from functools import cache
 from itertools import tee
 from typing import Any
 
-from gprm_jax.console import say
+from gprm_jax.console import output, say
 from gprm_jax.data.funnel import Funnel
 from gprm_jax.data.readers import UNREADABLE, BadRow, read_rows
 from gprm_jax.data.sources import Source
 from gprm_jax.errors import InputError
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.judge import Judging
-from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import Judgment
+from gprm_jax.judge.trace import Trace
 from gprm_jax.storage.files import Path
-from gprm_jax.storage.results import Result, ResultFile, require_output_file
+from gprm_jax.storage.results import Result, ResultFile, read_results, require_output_file
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def judge_file(file: TraceFile, out: Path, choice: JudgeChoice) -> dict[str, Any
     require_output_file(out)
     file.source.refuse_as_output(out)
     results = ResultFile(out, {"input": file.source.fingerprint(), **choice.origin()})
-    judging = cache(lambda: Judging(choice.start(), choice.protocol, choice.seed))
+    judging = cache(lambda: Judging.of(choice))
 
     def work(rows: Iterable[Trace | BadRow]) -> Iterator[Result]:
         in_order, ahead = tee(rows)
@@ -60,3 +61,9 @@ def judge_file(file: TraceFile, out: Path, choice: JudgeChoice) -> dict[str, Any
             say(f"{count} rows were left out: {reason}.")
     health.report()
     return {"out": str(out), **health.summary()}
+
+
+def show_judgments(file: TraceFile, out: Path) -> None:
+    console = output()
+    for row, result in zip(file.rows(), read_results(out), strict=False):
+        console.print(Judgment.from_dict(result, row if isinstance(row, Trace) else None), "")

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from gprm_jax.console import output, score_table
 
 _PARTS = {
     "weights": "Weights",
@@ -19,13 +17,7 @@ _PARTS = {
 def show_plan(plan: dict[str, Any]) -> None:
     stages = plan["stages"].values()
     mesh = " × ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
-    table = Table(
-        "GiB a chip",
-        *(Column(name, justify="right") for name in plan["stages"]),
-        title=f"{plan['tpu']}: {mesh}",
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-    )
+    table = score_table(f"{plan['tpu']}: {mesh}", list(plan["stages"]), "GiB a chip")
 
     def add(title: str, values: list[Any], form: str = ".2f", **options: Any) -> None:
         table.add_row(title, *(format(v, form) if v else "–" for v in values), **options)
@@ -38,6 +30,6 @@ def show_plan(plan: dict[str, Any]) -> None:
     add("FLOPs a step", [stage.get("flops_per_step") for stage in stages], ".2e")
     add("Seconds a step", [stage.get("seconds_per_step") for stage in stages], ".3g")
     add("Hours in all", [stage.get("hours") for stage in stages], ".3g")
-    console = Console(markup=False, highlight=False)
+    console = output()
     console.print(table)
     console.print(plan["assumptions"])

@@ -2,24 +2,23 @@
 
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
-from gprm_jax.judge.trace import Judgment, Trace
-from gprm_jax.judge.view import judgment_table
+from gprm_jax.console import output, print_whole, score_table
+from gprm_jax.judge.judgment import Judgment
+from gprm_jax.judge.trace import Trace
 
 _NAMES = {"untrained": "untrained", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO"}
 
 
 def show_report(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = output()
     if example := report.get("example"):
         trace = Trace(example["problem"], example["steps"])
-        console.print(judgment_table(trace, Judgment.from_dict(example["judgment"])), "")
+        console.print(Judgment.from_dict(example["judgment"], trace), "")
     sets = {"held-out": report, **report["others"]} if "evaluation" in report else {}
     for title, scores in sets.items():
-        console.print(_score_table(title, scores))
+        print_whole(_score_table(title, scores))
         for name in scores["evaluation"]:
             if gain := scores.get(f"{name}_gain"):
                 change = "{:+.1f} F1 ({:+.1f} to {:+.1f})".format(gain["f1"], *gain["f1_interval"])
@@ -31,14 +30,8 @@ def show_report(report: dict[str, Any]) -> None:
 
 def _score_table(title: str, report: dict[str, Any]) -> Table:
     headings = ("F1", "95% interval", "With error", "Without", "Coverage", "Forced", "Cut off")
-    table = Table(
-        "Model",
-        *(Column(heading, justify="right") for heading in headings),
-        title=f"First-error F1 on {report['final']['solutions']} {title} solutions",
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        padding=(0, 1, 0, 0),
-    )
+    title = f"First-error F1 on {report['final']['solutions']} {title} solutions"
+    table = score_table(title, list(headings), "Model")
     for name, scores in report["evaluation"].items():
         table.add_row(
             _NAMES[name],

@@ -236,7 +236,7 @@ class Run:
                 judge_held_out(self.engine(model), self.protocol, everything, settings, out / name)
             )
             for name, model in models.items()
-            if name != "untrained" or settings.untrained or len(models) == 1
+            if name != "untrained" or settings.untrained
         }
         reports = {
             name: compare(

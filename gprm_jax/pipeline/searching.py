@@ -23,7 +23,7 @@ from gprm_jax.generate.generator import Generator, derive_seed
 from gprm_jax.generate.opening import Model, added_tokens, start
 from gprm_jax.generate.tasks import results_or_errors
 from gprm_jax.judge.choice import JudgeChoice, engine_sizes
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
 from gprm_jax.storage.files import Path, as_path
 from gprm_jax.storage.results import Result, ResultFile, require_output_file
 
@@ -107,7 +107,7 @@ class Search:
     @cached_property
     def _judging(self) -> Judging:
         assert self.judge
-        return Judging(self.judge.start(), self.judge.protocol, self.judge.seed)
+        return Judging.of(self.judge)
 
     @cached_property
     def _writer(self) -> Writer:

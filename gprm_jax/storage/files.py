@@ -145,9 +145,9 @@ def file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def sampled_bytes(path: Path, places: int = 16, length: int = 4096) -> bytes:
+def sampled_bytes(path: Path) -> bytes:
     """Evenly spaced samples of a file too large to read whole."""
-    size = path.stat().length
+    size, places, length = path.stat().length, 16, 4096
     samples = []
     with path.open("rb") as file:
         for place in range(places):

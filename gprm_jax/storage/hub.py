@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from huggingface_hub.errors import GatedRepoError
+
 from gprm_jax.errors import InputError, Unavailable
 
 
@@ -22,7 +24,13 @@ def asking_hub(name: str) -> Iterator[None]:
         causes = (error, error.__cause__)
         statuses = [getattr(getattr(e, "response", None), "status_code", 0) for e in causes]
         is_passing = any(status == 429 or status >= 500 for status in statuses)
+        if any(isinstance(cause, GatedRepoError) for cause in causes):
+            advice = "it is gated. Open its page, accept its terms, and set HF_TOKEN"
+        elif {401, 403, 404} & set(statuses):
+            advice = "it is not there either. Check the name; what is private needs HF_TOKEN"
+        else:
+            advice = f"{reason[:200].rstrip('.')}. Check the connection"
         raise (Unavailable if is_passing else InputError)(
-            f"{name} is not on this machine, and could not be fetched from the Hugging Face hub "
-            f"({reason}). Check the name and the connection; what is gated needs HF_TOKEN."
+            f"{name} is not on this machine, and could not be fetched from the Hugging Face hub: "
+            f"{advice}."
         ) from None

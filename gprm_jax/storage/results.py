@@ -27,6 +27,14 @@ def require_output_file(out: Path) -> None:
         raise InputError(f"--out must be a file on this machine, not {out}.")
 
 
+def read_results(path: Path) -> Iterator[Result]:
+    for number, line in enumerate(_whole_lines(path), start=1):
+        try:
+            yield dict(json.loads(line))
+        except (ValueError, TypeError):
+            raise InputError(f"{path}, line {number}: not a result.") from None
+
+
 class ResultFile:
     """`origin` says what the results depend on. A file with another origin is never added to."""
 
@@ -44,11 +52,7 @@ class ResultFile:
                 )
 
     def __iter__(self) -> Iterator[Result]:
-        for number, line in enumerate(_whole_lines(self.path), start=1):
-            try:
-                yield dict(json.loads(line))
-            except (ValueError, TypeError):
-                raise InputError(f"{self.path}, line {number}: not a result.") from None
+        return read_results(self.path)
 
     def fill(
         self,

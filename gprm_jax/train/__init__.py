@@ -1,1 +1,1 @@
-"""One training loop, with SFT and GRPO as its objectives."""
+"""One training loop, with SFT, DPO and GRPO as its objectives."""

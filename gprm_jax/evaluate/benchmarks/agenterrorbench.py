@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from gprm_jax.data.row import Row
 from gprm_jax.data.sources import Source
-from gprm_jax.data.tables import Row, file_rows
+from gprm_jax.data.tables import file_rows
 from gprm_jax.data.trajectories import BUDGET, Trajectory
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
@@ -14,9 +15,10 @@ from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.first_error import percent
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.scoring import TokenScoring
-from gprm_jax.judge.trace import Judgment, Trace
+from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.storage.files import Path, entries
 from gprm_jax.storage.results import Result

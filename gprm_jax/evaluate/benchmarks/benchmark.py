@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gprm_jax.data.sources import Source
 from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.judge import Judging
+from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.trace import Trace
 from gprm_jax.storage.results import Result
 
@@ -24,8 +24,8 @@ class Case:
     trace: Trace | None  # None where only the label is published
 
     @classmethod
-    def of(cls, trace: Trace, subset: str, problem: str | None = None) -> "Case":
-        return cls(trace.id, subset, problem or trace.problem, trace.first_error, trace)
+    def of(cls, trace: Trace, subset: str) -> "Case":
+        return cls(trace.id, subset, trace.problem, trace.first_error, trace)
 
 
 class Benchmark(ABC):

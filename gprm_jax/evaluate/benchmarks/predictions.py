@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gprm_jax.data.tables import Row
+from gprm_jax.data.row import Row
 from gprm_jax.errors import InputError
-from gprm_jax.judge.trace import Judgment, StepJudgment
+from gprm_jax.judge.judgment import Judgment, StepJudgment
 
 _LATEST_STEP = 1_000_000
 

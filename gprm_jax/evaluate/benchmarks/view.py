@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
-from gprm_jax.console import printable
+from gprm_jax.console import output, print_whole, printable, score_table
 from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
 
 _CLASSES = {
@@ -70,25 +66,8 @@ def cells(values: list[float | None]) -> list[str]:
     return ["–" if value is None else f"{value:.1f}" for value in values]
 
 
-def score_table(title: str, headings: list[str], first: str = "") -> Table:
-    columns = (Column(heading, justify="right") for heading in headings)
-    return Table(
-        first,
-        *columns,
-        title=title,
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        padding=(0, 1, 0, 0),
-    )
-
-
-def print_whole(table: Table, style: str | None = None) -> None:
-    """At its natural width: squeezed to the terminal's, names and headings would be cut."""
-    Console(markup=False, highlight=False, emoji=False, width=1000).print(table, style=style)
-
-
 def show_result(result: dict[str, Any]) -> None:
-    shown, console = table_of(result), Console(markup=False, highlight=False, emoji=False)
+    shown, console = table_of(result), output()
     table = score_table(result["title"], list(shown["columns"].values()))
     table.add_row(printable(result["name"]), *cells(shown["ours"]), style="bold", end_section=True)
     for name, values in shown["rows"].items():

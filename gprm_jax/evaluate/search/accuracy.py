@@ -8,7 +8,7 @@ from typing import Any
 from gprm_jax.evaluate.search.candidates import COMBINE, Candidate, best_place
 from gprm_jax.evaluate.search.grader import Grader
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.trace import Judgment, StepJudgment
+from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.storage.results import Result
 
 

@@ -6,7 +6,8 @@ from gprm_jax.errors import InputError
 from gprm_jax.evaluate.search.candidates import Candidate, best_place
 from gprm_jax.evaluate.search.policy import Policy, Writer
 from gprm_jax.generate.tasks import Task, run_tasks, together
-from gprm_jax.judge.judge import Judge, Judging
+from gprm_jax.judge.judge import Judge
+from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.splitting import split_steps
 from gprm_jax.judge.trace import Trace
 

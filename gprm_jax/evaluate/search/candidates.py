@@ -7,7 +7,7 @@ from statistics import fmean
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.search.answers import final_answer
-from gprm_jax.judge.trace import StepJudgment
+from gprm_jax.judge.judgment import StepJudgment
 
 COMBINE: dict[str, Callable[[Sequence[float]], float]] = {
     "min": min,

@@ -9,8 +9,10 @@ from gprm_jax.evaluate.search.answers import last_boxed
 from gprm_jax.evaluate.search.candidates import Candidate
 from gprm_jax.evaluate.search.policy import BETWEEN_STEPS, Policy, Writer
 from gprm_jax.generate.tasks import Task, results_or_errors, together
-from gprm_jax.judge.judge import Judge, Judging
-from gprm_jax.judge.trace import StepJudgment, Trace
+from gprm_jax.judge.judge import Judge
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import StepJudgment
+from gprm_jax.judge.trace import Trace
 
 
 class GuidedSettings(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gprm_jax.data.layouts import Fields
+from gprm_jax.data.cells import listed
+from gprm_jax.data.columns import USUAL_NAMES, Fields
 from gprm_jax.data.overlap import normalise
 from gprm_jax.data.sources import Source
 from gprm_jax.data.tables import file_rows
@@ -13,8 +14,6 @@ from gprm_jax.errors import InputError
 from gprm_jax.evaluate.search.answers import final_answer, last_boxed
 from gprm_jax.judge.splitting import split_steps
 from gprm_jax.judge.trace import Trace
-
-_TEXT_FIELDS = ("problem", "question", "prompt")
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,11 @@ class Problem:
 def read_problems(source: Source) -> Iterator[Problem]:
     """Each file is a set."""
     for file in source.files():
-        name = re.sub(r"(\.(jsonl?|parquet|gz))+$", "", file.name)
+        name = re.sub(r"(\.(jsonl?|parquet|[ct]sv|gz))+$", "", file.name)
         for index, row in enumerate(file_rows(file)):
             try:
-                fields = row.fields()
-                text = _first(fields, *_TEXT_FIELDS)
+                fields = source.columns.renamed(row.fields())
+                text = _first(fields, *USUAL_NAMES["problem"])
                 number = _first(fields, "id", "idx")
                 name_of_row = str(index if number is None else number)
                 yield Problem(
@@ -61,8 +60,8 @@ def with_gold(problems: list[Problem], source: Source) -> list[Problem]:
     golds: dict[object, str | None] = {}
     for row in source.rows():
         try:
-            fields = row.fields()
-            text = _first(fields, *_TEXT_FIELDS)
+            fields = source.columns.renamed(row.fields())
+            text = _first(fields, *USUAL_NAMES["problem"])
             key = str(_first(fields, "id", "idx")) if text is None else normalise(text)
             golds.setdefault(key, _gold(fields))
         except (ValueError, TypeError, IndexError) as error:
@@ -93,7 +92,7 @@ def _sampled(row: Fields) -> tuple[Sampled, ...]:
         return tuple(
             Sampled(_steps(each["solution"]), _flag(each.get("is_correct"))) for each in named
         )
-    solutions = _first(row, "solutions", "code", "steps") or []
+    solutions = listed(_first(row, "solutions", "code", "steps")) or []
     if not isinstance(solutions, list) or (
         "steps" in row and any(isinstance(s, str) for s in solutions)
     ):

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from rich.console import Console
-
-from gprm_jax.console import printable
-from gprm_jax.evaluate.benchmarks.view import cells, print_whole, score_table
+from gprm_jax.console import output, print_whole, printable, score_table
+from gprm_jax.evaluate.benchmarks.view import cells
 from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
 
 _COLUMNS = ("pass@1", "maj@N", "pass@N", "rm@N", "judged", "weighted_vote")
@@ -13,7 +11,7 @@ _COLUMNS = ("pass@1", "maj@N", "pass@N", "rm@N", "judged", "weighted_vote")
 
 def show_search(result: dict[str, Any]) -> None:
     console, keys = (
-        Console(markup=False, highlight=False, emoji=False),
+        output(),
         [k for k in _COLUMNS if k in result],
     )
     headings = [key.replace("@N", f"@{result['n']}").replace("_", " ") for key in keys]

@@ -1,0 +1,74 @@
+"""Finding a trace's fields among a user's own column names."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gprm_jax.errors import InputError
+from gprm_jax.judge.trace import NOTES
+
+Fields = dict[str, Any]
+
+# The first name wins over the others.
+USUAL_NAMES = {
+    "problem": ("problem", "question", "prompt"),
+    "steps": ("steps", "solution", "response", "completions", "completion"),
+}
+_OURS = ("id", "labels", "analyses", "targets", "messages", *NOTES)
+_PUBLISHERS = ("answer", "generated_solution")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that the user has given for a trace's fields."""
+
+    problem: str | None = None
+    steps: str | None = None
+    labels: str | None = None
+    id: str | None = None
+
+    def given(self) -> dict[str, str]:
+        return {field: name for field, name in asdict(self).items() if name}
+
+    def is_known(self, name: str) -> bool:
+        usual = (*_OURS, *_PUBLISHERS, *USUAL_NAMES["problem"], *USUAL_NAMES["steps"])
+        return _folded(name) in (*usual, *map(_folded, self.given().values()))
+
+    def renamed(self, row: Fields) -> Fields:
+        """With the known names in lower case, and the given ones as the fields they stand for."""
+        fields: Fields = {}
+        for name, value in row.items():
+            key = _folded(name) if self.is_known(name) else name
+            if key in fields and fields[key] != value:
+                raise InputError(f"two columns are named {key!r}, in different letter case.")
+            fields[key] = value
+        chosen = {}
+        for field, name in self.given().items():
+            if _folded(name) not in fields:
+                raise InputError(f"there is no column {name!r}; the columns are {list(row)}.")
+            chosen[field] = fields[_folded(name)]
+        return fields | chosen
+
+
+def usual_field(row: Fields, field: str) -> Any:
+    """The problem or the steps, under any of their usual names."""
+    if row.get(field) is not None:
+        return row[field]
+    names = USUAL_NAMES[field]
+    filled = [name for name in names if row.get(name) is not None]
+    if any(row[name] != row[filled[0]] for name in filled):
+        raise InputError(
+            f"both {filled[0]!r} and {filled[-1]!r} could be the {field}. "
+            f"Choose with --{field}-column, or rename one to {field!r}."
+        )
+    if filled:
+        return row[filled[0]]
+    if present := [name for name in names if name in row]:
+        raise InputError(f"{present[0]!r} is empty.")
+    raise InputError(
+        f"{field!r} is missing; the columns are {list(row)[:20]}. "
+        f"Call one {', '.join(names[:2])} or {names[2]}, or name it with --{field}-column."
+    )
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()

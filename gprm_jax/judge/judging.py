@@ -1,0 +1,111 @@
+"""Judging solutions step by step."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, cast
+
+from gprm_jax.errors import InputError
+from gprm_jax.generate.generator import Generator, LocalGenerator, Request, derive_seed
+from gprm_jax.generate.tasks import Task, run_tasks
+from gprm_jax.judge.choice import JudgeChoice
+from gprm_jax.judge.guessing import Guessing
+from gprm_jax.judge.judgment import Judgment, StepJudgment
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.remote_scoring import EndpointFailed, RemoteScoring
+from gprm_jax.judge.scoring import TokenScoring, average
+from gprm_jax.judge.trace import Trace
+from gprm_jax.model.tokenizer import Message
+
+
+class Judging:
+    """What is behind `Judge`: tasks over one generator, for the rest of the package to combine."""
+
+    def __init__(self, generator: Generator, protocol: Protocol, seed: int = 0) -> None:
+        self.generator, self.protocol, self.seed = generator, protocol, seed
+        self.scoring = (
+            TokenScoring(cast(LocalGenerator, generator), protocol)
+            if hasattr(generator, "tokenizer")
+            else RemoteScoring(protocol)
+        )
+        # An endpoint has none: each of its calls is paid for.
+        slots = getattr(generator, "slots_to_guess_in", 0)
+        self._guessing = Guessing(slots // protocol.samples, protocol.history)
+
+    @classmethod
+    def of(cls, choice: JudgeChoice) -> Self:
+        return cls(choice.start(), choice.protocol, choice.seed)
+
+    def stream(
+        self, traces: Iterable[Trace | Mapping[str, Any]], stop_at_error: bool = False
+    ) -> Iterator[Judgment]:
+        return run_tasks(self.generator, (self.row(trace, stop_at_error) for trace in traces))
+
+    def row(self, given: Trace | Mapping[str, Any], stop_at_error: bool) -> Task[Judgment]:
+        """As `solution`, but a failure is a result."""
+        if not isinstance(given, Trace | Mapping):
+            raise InputError(f"Expected a Trace or a mapping, got {type(given).__name__}.")
+        name = given.id if isinstance(given, Trace) else str(given.get("id", ""))
+        try:
+            trace = given if isinstance(given, Trace) else Trace.from_dict(given)
+            return (yield from self.solution(trace, stop_at_error))
+        except (InputError, EndpointFailed) as error:
+            return Judgment(id=name, error=str(error))
+
+    def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
+        # The last step's prompt cannot be shortened: fail before paying for the others.
+        self.fit(trace, len(trace.steps) - 1, [True] * len(trace.steps))
+        judge = partial(self.step, trace)
+        steps = yield from self._guessing.steps(judge, len(trace.steps), stop_at_error)
+        return Judgment(id=trace.id, steps=tuple(steps), trace=trace)
+
+    def step(self, trace: Trace, verdicts: Sequence[bool | None]) -> Task[StepJudgment]:
+        """Judge the step that follows those with `verdicts`."""
+        protocol, step = self.protocol, len(verdicts)
+        messages, future_dropped = self.fit(trace, step, verdicts)
+        temperature = protocol.temperature
+        request = Request(
+            messages,
+            n=protocol.samples,
+            seed=derive_seed(self.seed, trace.problem, trace.steps, step),
+            max_new_tokens=protocol.max_new_tokens,
+            temperature=float(protocol.samples > 1) if temperature is None else temperature,
+            thinking=protocol.thinking,
+            alternatives=True,
+        )
+        [answers] = yield [request]
+        scores = yield from self.scoring.score(request, answers)
+        odds = [score.log_odds for score in scores]
+        p_correct, log_odds = average(odds)
+        correct = p_correct >= protocol.threshold
+        most_in_favour = odds.index(max(odds) if correct else min(odds))
+        return StepJudgment(
+            correct=correct,
+            p_correct=p_correct,
+            analysis=answers[most_in_favour].text,
+            forced=any(score.forced for score in scores),
+            log_odds=log_odds,
+            cut_off=any(answer.finish_reason == "length" for answer in answers),
+            future_dropped=future_dropped,
+        )
+
+    def fit(
+        self, trace: Trace, step: int, verdicts: Sequence[bool | None]
+    ) -> tuple[tuple[Message, ...], int]:
+        """The prompt, less as few of the solution's last steps as the context demands."""
+        protocol, excess = self.protocol, self.scoring.excess
+
+        def without(dropped: int) -> tuple[Message, ...]:
+            return protocol.messages(trace, step, verdicts, self.scoring.added_tokens, dropped)
+
+        if excess(whole := without(0)) <= 0:
+            return whole, 0
+        later = len(trace.steps) - step - 1
+        dropped = bisect_left(range(later + 1), True, key=lambda n: excess(without(n)) <= 0)
+        if dropped > later:
+            raise InputError(
+                f"Too long: without any later step, the prompt for step {step + 1} still has "
+                f"{excess(without(later))} tokens more than fit beside "
+                f"max_new_tokens={protocol.max_new_tokens} in the model's context and the cache."
+            )
+        return without(dropped), dropped

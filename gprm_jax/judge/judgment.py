@@ -1,0 +1,63 @@
+"""What comes out of a judge."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+from gprm_jax.errors import InputError
+from gprm_jax.judge.trace import Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepJudgment:
+    correct: bool
+    p_correct: float
+    analysis: str
+    forced: bool  # a sample had no verdict, so probabilities alone gave it one
+    log_odds: float  # still ranks steps where p_correct has saturated
+    cut_off: bool  # a sample reached max_new_tokens
+    future_dropped: int  # later steps left out so that the prompt fits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgment:
+    """A trace's judged steps, or the reason that it could not be judged."""
+
+    id: str
+    steps: tuple[StepJudgment, ...] = ()
+    error: str | None = None
+    trace: Trace | None = field(default=None, repr=False, compare=False)  # shown, and not stored
+
+    def _repr_html_(self) -> str:
+        from gprm_jax.judge.view import judgment_html
+
+        return judgment_html(self)
+
+    def __rich__(self) -> Any:
+        from gprm_jax.judge.view import judgment_table
+
+        return judgment_table(self)
+
+    @property
+    def first_error(self) -> int | None:
+        """The 0-based index of the first step judged wrong, or None if all are right."""
+        if self.error:  # None would read as "no mistakes"
+            raise InputError(f"Trace {self.id!r} was not judged: {self.error}")
+        return next((index for index, step in enumerate(self.steps) if not step.correct), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.error:
+            return {"id": self.id, "error": self.error}
+        steps = [asdict(step) for step in self.steps]
+        return {"id": self.id, "first_error": self.first_error, "steps": steps}
+
+    @classmethod
+    def from_dict(cls, row: Mapping[str, Any], trace: Trace | None = None) -> Self:
+        """Steps may have fields of their own, and lack those that only ours have."""
+        ours = {"log_odds": math.nan, "cut_off": False, "future_dropped": 0}
+        steps = tuple(
+            StepJudgment(**{each.name: (ours | step)[each.name] for each in fields(StepJudgment)})
+            for step in row.get("steps", ())
+        )
+        return cls(id=row["id"], steps=steps, error=row.get("error"), trace=trace)

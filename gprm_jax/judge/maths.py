@@ -1,0 +1,79 @@
+"""Making the LaTeX in a text readable: as MathML for a page, and as Unicode for a terminal."""
+
+import html
+import re
+from collections.abc import Callable
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from latex2mathml.symbols_parser import convert_symbol
+
+# "$5 and $6" is money: inline maths has no space inside its dollars, and no digit after them.
+_MATHS = re.compile(
+    r"\$\$(?P<a>[^$]{1,2000})\$\$|\\\[(?P<b>.{1,2000}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
+    r"|(?<!\\)\$(?=\S)(?P<d>[^$\n]{1,500})(?<=[^\s\\])\$(?!\d)|(?P<e>\\boxed\{[^{}]{1,200}\})",
+    re.DOTALL,
+)
+_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
+# The converter passes on whatever \href and \style say, so only layout gets through.
+_TAGS = re.compile(r"math|m[ions]|m(text|row|frac|sqrt|root|su[bp]|subsup|under|over|underover)")
+_TABLE_TAGS = ("mtable", "mtr", "mtd", "mspace")
+_ATTRIBUTES = ("display", "mathvariant", "stretchy", "accent", "linethickness", "form", "width")
+
+
+def as_html(text: str) -> str:
+    def formula(latex: str, is_display: bool) -> str:
+        latex = re.sub(r"(?<!\\)%", r"\\%", latex).replace("{aligned}", "{align*}")
+        return _markup(convert_to_element(latex, display="block" if is_display else "inline"))
+
+    return _rewritten(text, formula, html.escape)
+
+
+def as_unicode(text: str) -> str:
+    return _rewritten(text, _terminal_text, str)
+
+
+def _rewritten(text: str, formula: Callable[[str, bool], str], plain: Callable[[str], str]) -> str:
+    parts, done = [], 0
+    for match in _MATHS.finditer(text):
+        kind = str(match.lastgroup)
+        try:
+            written = formula(match[kind], kind in "ab")
+        except Exception:  # a parser's own errors; what it cannot read is shown as typed
+            continue
+        parts += [plain(text[done : match.start()]), written]
+        done = match.end()
+    return "".join(parts) + plain(text[done:])
+
+
+def _markup(element: Element) -> str:
+    if element.get("notation", "box") != "box" or element.text == "&":
+        raise ValueError("A browser would show something else.")
+    is_safe = _TAGS.fullmatch(element.tag) or element.tag in _TABLE_TAGS
+    tag = element.tag if is_safe else "mrow"
+    kept = (name for name in _ATTRIBUTES if name in element.attrib)
+    attributes = "".join(f' {name}="{html.escape(element.attrib[name])}"' for name in kept)
+    attributes += ' class="boxed"' * (element.get("notation") == "box")
+    text = html.escape(html.unescape(element.text or ""))  # symbols arrive as entities
+    return f"<{tag}{attributes}>{text}{''.join(map(_markup, element))}</{tag}>"
+
+
+def _terminal_text(latex: str, is_display: bool) -> str:
+    """What has no plain form stays as it was typed."""
+    text = re.sub(r"\\(?:boxed|text)\{([^{}]*)\}", r"\1", _FRACTION.sub(_slashed, latex))
+    text = re.sub(r"([\^_]|\\sqrt)\{([^{}]+)\}", r"\1(\2)", re.sub(r"\\(left|right)\b", "", text))
+    return re.sub(r"\\[A-Za-z]+(?![A-Za-z{])", _symbol, text).strip()
+
+
+def _symbol(command: re.Match[str]) -> str:
+    code = convert_symbol(command[0])
+    return chr(int(code, 16)) if code else command[0]
+
+
+def _slashed(fraction: re.Match[str]) -> str:
+    above, below = (p if re.fullmatch(r"\d+|\w", p) else f"({p})" for p in fraction.groups())
+    before, after = fraction.string[: fraction.start()], fraction.string[fraction.end() :]
+    is_alone = re.search(r"(^|[=+<>-]|\\[lg]eq?)\s*$", before) and re.match(
+        r"\s*($|[=+<>-])", after
+    )
+    return f"{above}/{below}" if is_alone else f"({above}/{below})"

@@ -1,0 +1,110 @@
+"""Threads, event loops, little memory, TRL, Ctrl-C and a hub that says no."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from fake_endpoint import serving
+from processes import Job
+from support import engine_of, gprm, mesh_of, read_lines, write_lines
+
+from gprm_jax import GprmError, Judge
+from gprm_jax.data import arithmetic
+from gprm_jax.generate import memory
+from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.model.loading import StoredModel
+
+TRACES = list(arithmetic.generate("test", 4, 0))
+
+
+@pytest.fixture(scope="module")
+def judge(smoke_run):
+    stored = StoredModel(smoke_run)
+    return Judge(engine_of(stored), Protocol.saved_with(stored))
+
+
+def test_threads_and_a_running_event_loop_get_the_same_judgments(judge):
+    def analyses(trace):
+        return [step.analysis for step in judge(trace.problem, trace.steps).steps]
+
+    async def in_a_loop():
+        return list(map(analyses, TRACES))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(analyses, TRACES * 3)) == asyncio.run(in_a_loop()) * 3
+
+
+def test_a_reward_is_the_weakest_step_and_a_failure_is_none(judge, capsys):
+    problem, text = TRACES[0].problem, "\n".join(TRACES[0].steps)
+    weakest = min(step.p_correct for step in judge(problem, text).steps)
+    chat = [{"role": "user", "content": problem}]
+    completions = [text, [{"role": "assistant", "content": text}], " ", "é" * 300]
+    rewards = judge.reward(prompts=[problem, chat, chat, chat], completions=completions, other=1)
+    assert rewards == [pytest.approx(weakest), pytest.approx(weakest), 0, None]
+    assert "gets no reward: Too long" in capsys.readouterr().err
+
+
+def test_trl_trains_on_the_reward(judge, smoke_run, tmp_path):
+    import trl
+    from datasets import Dataset
+
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 6}
+    quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False}
+    settings = trl.GRPOConfig(str(tmp_path), max_steps=1, logging_steps=1, **sizes, **quiet)
+    prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": TRACES[0].problem}]}])
+    trainer = trl.GRPOTrainer(str(smoke_run / "hf"), judge.reward, settings, train_dataset=prompts)
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    assert 0 < logged["rewards/reward/mean"] < 1 and logged["grad_norm"] > 0
+
+
+def test_too_little_memory_is_said_before_any_weight_is_read(tiny, monkeypatch, capsys):
+    mesh = mesh_of(tiny.config)
+    assert memory.free_bytes(mesh) > 2**20
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 3 * 2**20)
+    assert memory.fitted(EngineSettings(), tiny.config, mesh, "float32").cache_tokens == 4096
+    assert "cut to 4,096 tokens" in capsys.readouterr().err
+    with pytest.raises(GprmError, match="Lower cache_tokens to 5"):
+        memory.fitted(EngineSettings(cache_tokens=8192), tiny.config, mesh, "float32")
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 1000)
+    monkeypatch.delattr(StoredModel, "read_weights")
+    with pytest.raises(GprmError, match=r"does not fit.*bfloat16"):
+        Judge.from_pretrained(tiny.name, dtype="float32")
+
+
+def test_ctrl_c_exits_cleanly_and_keeps_what_was_judged(smoke_run, tmp_path):
+    file = write_lines(tmp_path / "in", [trace.to_dict() for trace in TRACES] * 2000)
+    out = tmp_path / "out"
+    with Job("judge", file, "--model", smoke_run, "--out", out, hosts=1, devices=1) as job:
+        job.wait_until(lambda: out.exists() and out.stat().st_size)
+        job.hosts[0].send_signal(signal.SIGINT)
+        job.finish(status=130)
+    assert 0 < len(read_lines(out)) < 8000
+
+
+@pytest.mark.parametrize(
+    ("reply", "advice"),
+    [
+        ((404, {}, {"X-Error-Code": "RepoNotFound"}), "Check the name"),
+        ((403, {}, {"X-Error-Code": "GatedRepo"}), "accept its terms"),
+        (None, "Check the connection"),
+    ],
+)
+def test_a_hub_model_that_cannot_be_had_gets_one_line(tmp_path, monkeypatch, reply, advice):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    command = ["import", "some/model", tmp_path / "out"]
+    with serving(None, get=lambda _: reply) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.root)
+        done = reply and gprm(*command, status=2, fresh=True)
+    [line] = (done or gprm(*command, status=2, fresh=True)).stderr.splitlines()
+    assert "some/model" in line and advice in line
+
+
+def test_help_imports_no_large_library():
+    code = "import sys, gprm_jax.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "typer" in loaded and not {"jax", "numpy", "transformers", "pydantic"} & set(loaded)
