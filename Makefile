@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 export JAX_PLATFORMS ?= cpu
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test test-newest lint bench
 
 quickstart: .venv/.installed
 	$(BIN)/gprm run quickstart --out runs/quickstart
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The built package with the newest JAX and no pinned version, on a quick subset that needs no PyTorch.
+PYTHON_3_12 ?= PYENV_VERSION=3.12 python3.12
+test-newest:
+	$(PYTHON_3_12) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade . jax pytest pytest-xdist
+	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile \
+		tests/test_run.py tests/test_own_files.py tests/test_properties.py tests/test_display.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
