@@ -84,7 +84,7 @@ def test_files_read_alike_however_they_are_saved(tmp_path, encoding, layout):
         ('{"problem": "p", "steps": [1]}', "'steps'"),
         ('{"problem": "\\ud800", "steps": ["x"]}', "'problem'"),
         ('{"problem": "p", "steps": ["x"], "labels": [true, true]}', "each of the 1 steps"),
-        ('{"problem": "p", "steps": ["x"], "labels": ["no"]}', "true, false or null"),
+        ('{"problem": "p", "steps": ["x"], "labels": ["no"]}', "none of true/false"),
     ],
 )
 def test_a_bad_row_names_its_line_and_spares_the_rest(tmp_path, line, named):

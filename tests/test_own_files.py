@@ -196,3 +196,10 @@ def test_a_recipe_past_a_limit_is_refused(tmp_path, text, cause):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(InputError, match=cause):
         load_recipe(str(tmp_path / "recipe.yaml"))
+
+
+def test_a_named_problem_column_wins_over_a_chats_prompt(tmp_path):
+    chat = [{"role": "user", "content": "Be brief. 1 + 1?"}, {"role": "assistant", "content": "2"}]
+    row = json.dumps({"task": "1 + 1?", "messages": chat})
+    assert rows_of(tmp_path, row)[0].problem == "Be brief. 1 + 1?"
+    assert rows_of(tmp_path, row, problem="task")[0].problem == "1 + 1?"

@@ -26,7 +26,8 @@ def traces_in(row: Fields, name: str) -> list[Trace]:
     if "modified_process" in row:
         return [prmbench_trace(row)]
     if row.get("messages"):
-        return [_own(row | _from_chat(row), name)]
+        chat = _from_chat(row)
+        return [_own(row | chat | {"problem": row.get("problem") or chat["problem"]}, name)]
     if "prompt" in row and isinstance(row.get("completions"), list):  # TRL's stepwise supervision
         return [_own(row | {"problem": row["prompt"], "steps": row["completions"]}, name)]
     if "generated_solution" in row:

@@ -87,6 +87,14 @@ class Engine:
         self._cache: programs.Cache | None = None
         self._scheduler = Scheduler(self._replicas, sizes.slots, sizes.pages, sizes.page_size)
 
+    def allocate(self) -> None:
+        if self._cache is None:
+            model, sizes = self.model, self.settings
+            layout = programs.cache_layout(
+                model.config, model.mesh, model.dtype, sizes.pages, sizes.page_size
+            )
+            self._cache = jax.tree.map(jnp.zeros_like, layout)
+
     def submit(self, request: Request) -> int:
         encode = self.tokenizer.encode
         prefix = encode(request.prefix) if request.prefix_ids is None else request.prefix_ids
@@ -124,12 +132,7 @@ class Engine:
         self._scheduler.admit()
         if not any(replica.running for replica in self._scheduler.replicas):
             raise GprmError("The requests that were waited for have been cancelled.")
-        if self._cache is None:
-            model, sizes = self.model, self.settings
-            layout = programs.cache_layout(
-                model.config, model.mesh, model.dtype, sizes.pages, sizes.page_size
-            )
-            self._cache = jax.tree.map(jnp.zeros_like, layout)
+        self.allocate()
         while any(replica.unfilled for replica in self._scheduler.replicas):
             self._prefill()
         self._decode()

@@ -41,4 +41,5 @@ def start(
     if isinstance(model, Address):
         return Endpoint(model, store)
     engine = Engine.load(model, dtype, sizes)
+    engine.allocate()  # so that a second model is fitted into what is really left
     return Remembering(engine, store) if store else engine

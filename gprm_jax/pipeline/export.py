@@ -1,13 +1,16 @@
 """An export with its judging protocol and model card."""
 
+from functools import partial
 from typing import Any
 
 from jax.sharding import Mesh
 
+from gprm_jax import hosts
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.conversion import export_adapter, export_model
 from gprm_jax.model.loading import StoredModel
-from gprm_jax.storage.files import Path
+from gprm_jax.pipeline.run_folder import EXPORTED, RunFolder
+from gprm_jax.storage.files import Path, read_versioned, remove, write_versioned
 
 _CARD = """\
 ---
@@ -46,6 +49,24 @@ def export_judge_adapter(
     model: StoredModel, target: Path, mesh: Mesh, overwrite: bool = False
 ) -> None:
     export_adapter(model, target, mesh, _protocol_files(model), overwrite)
+
+
+def export_run(
+    folder: RunFolder, model: StoredModel, mesh: Mesh, dtype: str | None
+) -> dict[str, str]:
+    """Export `model` into its run folder unless that is done, and say where."""
+    outputs = {"model": folder.path / "hf"}
+    if model.lora:
+        outputs["adapter"] = folder.path / "adapter"
+    origin, record = {"weights": model.reference()["weights"]}, folder.path / EXPORTED
+    if not hosts.on_leader(lambda: folder.has_work("hf") and read_versioned(record) == origin):
+        for unfinished in outputs.values():
+            hosts.on_leader(partial(remove, unfinished))
+        if model.lora:
+            export_judge_adapter(model, outputs["adapter"], mesh)
+        export_judge(model, outputs["model"], mesh, dtype)
+        hosts.on_leader(lambda: write_versioned(record, origin))
+    return {name: str(path) for name, path in outputs.items()}
 
 
 def _protocol_files(model: StoredModel) -> dict[str, bytes]:

@@ -12,32 +12,26 @@ from gprm_jax.data.datasets import Dataset, Record, labelled_steps, write_datase
 from gprm_jax.data.funnel import Funnel, show_funnel
 from gprm_jax.data.mining import hard_steps, preference_pairs
 from gprm_jax.data.preparation import prepare
-from gprm_jax.data.readers import read_traces
 from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.evaluate.first_error import is_scorable
-from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
-from gprm_jax.evaluate.sampling import balanced_sample
 from gprm_jax.generate.engine import Engine
-from gprm_jax.generate.generator import derive_seed
 from gprm_jax.judge.choice import protocol_for
-from gprm_jax.model.conversion import save_weights, start_model_folder
 from gprm_jax.model.loading import RUN_MARKER, StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
-from gprm_jax.model.weights import random_weights, weight_specs
-from gprm_jax.pipeline.export import export_judge, export_judge_adapter
-from gprm_jax.pipeline.run_folder import EXPORTED, RunFolder, Summary
+from gprm_jax.pipeline.export import export_run
+from gprm_jax.pipeline.from_scratch import start_from_scratch
+from gprm_jax.pipeline.run_evaluation import evaluate_run
+from gprm_jax.pipeline.run_folder import RunFolder, Summary
 from gprm_jax.pipeline.training import Training
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.checkpoints import DamagedCheckpoint
-from gprm_jax.storage.files import Path, read_versioned, remove, write_versioned
+from gprm_jax.storage.files import Path, write_versioned
 from gprm_jax.storage.lock import exclusive
 
 Stage = Literal["sft", "dpo", "grpo"]
 
 _STAGES = get_args(Stage)
-_TOKENIZER_SAMPLE = 2000
 
 
 def run_recipe(
@@ -129,9 +123,13 @@ class Run:
         if only:
             return report | {"outputs": outputs}
         if recipe.export:
-            outputs |= self._export(model, recipe.export.dtype)
+            outputs |= export_run(self.folder, model, self.mesh, recipe.export.dtype)
         if recipe.evaluation:
-            report |= once("evaluation", partial(self._evaluate, models))
+            engines = {name: partial(self.engine, each) for name, each in models.items()}
+            evaluate = partial(
+                evaluate_run, engines, self.protocol, recipe.evaluation, self.dataset
+            )
+            report |= once("evaluation", evaluate)
         report["outputs"] = outputs | {"report": str(self.path / "report.json")}
         hosts.on_leader(lambda: write_versioned(self.path / "report.json", report))
         return report
@@ -147,7 +145,8 @@ class Run:
             "data", lambda out: hosts.on_leader(lambda: prepare(recipe.data, recipe.seed, out))
         )
         if not self.given:
-            self.folder.once("base", self._start_from_scratch)
+            start = partial(start_from_scratch, recipe, self.protocol, self.steps(), self.mesh)
+            self.folder.once("base", start)
         base, validation = self.given or StoredModel(self.path / "base"), self.dataset("validation")
         return Training(
             recipe, self.protocol, self.mesh, self.dtype, base, validation, self.profile
@@ -161,22 +160,6 @@ class Run:
 
     def engine(self, model: StoredModel) -> Engine:
         return Engine.load(model, self.dtype, self.recipe.engine, self.mesh)
-
-    def _start_from_scratch(self, out: Path) -> Summary:
-        scratch, protocol = self.recipe.from_scratch, self.protocol
-        assert scratch
-        texts = []
-        for trace, *_ in self.steps().traces[:_TOKENIZER_SAMPLE]:
-            for step, (label, analysis) in enumerate(
-                zip(trace.labels, trace.analyses, strict=True)
-            ):
-                texts += [m.content for m in protocol.messages(trace, step, trace.labels, ())]
-                texts += ["user", "assistant", protocol.answer(analysis or "", bool(label), ())]
-        hosts.on_leader(lambda: start_model_folder(out, scratch.assets(texts), {}))
-        seed = derive_seed(self.recipe.seed, "weights")
-        weights = random_weights(weight_specs(self.config), self.mesh, seed)
-        save_weights(out, weights)
-        return {"parameters": sum(weight.size for weight in weights.values())}
 
     def _mine(self, model: StoredModel, out: Path) -> Summary:
         assert self.recipe.mining
@@ -199,52 +182,6 @@ class Run:
                 _store(out / "validation", checks, second),
             ]
         }
-
-    def _export(self, model: StoredModel, dtype: str | None) -> dict[str, str]:
-        outputs = {"model": self.path / "hf"}
-        if model.lora:
-            outputs["adapter"] = self.path / "adapter"
-        origin, record = {"weights": model.reference()["weights"]}, self.path / EXPORTED
-        if not hosts.on_leader(
-            lambda: self.folder.has_work("hf") and read_versioned(record) == origin
-        ):
-            for unfinished in outputs.values():
-                hosts.on_leader(partial(remove, unfinished))
-            if model.lora:
-                export_judge_adapter(model, outputs["adapter"], self.mesh)
-            export_judge(model, outputs["model"], self.mesh, dtype)
-            hosts.on_leader(lambda: write_versioned(record, origin))
-        return {name: str(path) for name, path in outputs.items()}
-
-    def _evaluate(self, models: dict[str, StoredModel], out: Path) -> Summary:
-        settings = self.recipe.evaluation
-        assert settings
-        split = "test" if len(self.dataset("test")) else "validation"
-        traces = scorable_traces(self.dataset(split), settings.limit)
-        if not traces:
-            say("Evaluation is skipped: no held-out solution is labelled up to its first error.")
-            return {}
-        sets = {"": traces}
-        for name, source in settings.others.items():
-            scorable = filter(is_scorable, read_traces(Source(source)))
-            sets[name] = balanced_sample(list(scorable), settings.limit, seed=0)
-            if not sets[name]:
-                raise InputError(f"No solution in {source} is labelled up to its first error.")
-        everything = [trace for chosen in sets.values() for trace in chosen]
-        judged = {
-            name: iter(
-                judge_held_out(self.engine(model), self.protocol, everything, settings, out / name)
-            )
-            for name, model in models.items()
-            if name != "untrained" or settings.untrained
-        }
-        reports = {
-            name: compare(
-                chosen, {m: list(islice(rest, len(chosen))) for m, rest in judged.items()}
-            )
-            for name, chosen in sets.items()
-        }
-        return {"evaluated_on": split, **reports.pop(""), "others": reports}
 
 
 def _store(folder: Path, records: Iterable[Record], funnel: Funnel) -> Summary:
