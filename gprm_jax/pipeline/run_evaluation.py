@@ -1,6 +1,6 @@
 """A run's last stage: each of its models judges the held-out solutions, and any other sets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 
 from gprm_jax.console import say
@@ -18,7 +18,7 @@ from gprm_jax.storage.files import Path
 
 
 def evaluate_run(
-    engines: dict[str, Callable[[], Engine]],
+    engines: Mapping[str, Callable[[], Engine]],
     protocol: Protocol,
     settings: EvaluationSettings,
     dataset: Callable[[str], Dataset],
