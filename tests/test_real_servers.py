@@ -94,7 +94,9 @@ def test_llama_server(smollm, tmp_path):
         [[answer], several] = complete(client, [continued, replace(COUNT, temperature=1.5, n=5)])
         assert answer.text == complete(engine, [continued])[0][0].text
         assert len({each.text for each in several}) == 5 and not client.usage.failures
-        [there] = Judge.from_pretrained(url, protocol=YES_OR_NO)(*QUESTION).steps
-    [here] = Judge(engine, Protocol(**YES_OR_NO))(*QUESTION).steps
+        brief = YES_OR_NO | {"system": "Be brief.", "template": "{{ current.text }} Yes or No?"}
+        [there] = Judge.from_pretrained(url, protocol=brief)(*QUESTION).steps
+    [here] = Judge(engine, Protocol(**brief))(*QUESTION).steps
+    assert not (there.forced or here.forced)  # a server is forced in a new turn, so it may differ
     assert 0.01 < here.p_correct < 0.99
     assert there.p_correct == pytest.approx(here.p_correct, abs=0.01)
