@@ -15,10 +15,6 @@ if "GPRM_TEST_SCRATCH" not in os.environ:
     os.environ["GPRM_TEST_SCRATCH"] = _scratch.name
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["GPRM_TEST_SCRATCH"] + "/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-# A core for each worker and what it starts: XLA's threads spin when they have to share.
-if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
-    _cores, _workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-    os.sched_setaffinity(0, _cores[int(_worker[2:]) :: _workers] or _cores)
 
 from pathlib import Path
 
