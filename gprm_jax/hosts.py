@@ -50,9 +50,6 @@ def join() -> None:
             "--distributed found no Cloud TPU slice. Elsewhere, set JAX_COORDINATOR_ADDRESS, "
             "JAX_NUM_PROCESSES and JAX_PROCESS_ID."
         ) from None
-    if jax.default_backend() == "cpu":
-        # With jaxlib 0.12.1, collectives can hang when one host's program comes from the cache.
-        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def leave_after_failure(status: int) -> None:

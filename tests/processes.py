@@ -47,7 +47,7 @@ class Job(ExitStack):
 
     def finish(self, status=0):
         assert [host.wait(PATIENCE) for host in self.hosts] == [status] * len(self.hosts), self.log
-        assert "Traceback" not in self.log
+        assert "Traceback" not in self.log, self.log
         return self.log
 
 

@@ -84,7 +84,7 @@ def test_hosts_agree_to_fall_back_from_a_damaged_checkpoint(smoke_run, tmp_path)
     files = (file for file in (run / "sft/checkpoints/100/adam_mean").rglob("*") if file.is_file())
     max(files, key=lambda file: file.stat().st_size).write_bytes(b"")
     log = run_job("sft", "smoke", "--out", run)
-    assert log.count("is damaged") == log.count("Resuming after step 80.") == 2
+    assert log.count("is damaged (part of adam_mean") == log.count("Resuming after step 80.") == 2
     assert_same_training(run / "sft", smoke_run / "sft", 1e-4)
 
 

@@ -10,7 +10,15 @@ import orbax.checkpoint.experimental.v1 as ocp
 
 from gprm_jax import hosts
 from gprm_jax.errors import GprmError, InputError, Unavailable
-from gprm_jax.storage.files import Path, check_version, entries, read_json, remove, write_versioned
+from gprm_jax.storage.files import (
+    Path,
+    bytes_in,
+    check_version,
+    entries,
+    read_json,
+    remove,
+    write_versioned,
+)
 
 MARKER = "commit.json"
 
@@ -45,17 +53,21 @@ def discard(checkpoint: Path) -> None:
 
 def describe(checkpoint: Path) -> Groups:
     """The dtype and checksum of each array."""
+    return _read_marker(checkpoint)["arrays"]
+
+
+def _read_marker(checkpoint: Path) -> dict[str, Any]:
     try:
         marker = read_json(checkpoint / MARKER)
     except InputError as error:
         raise DamagedCheckpoint(checkpoint, error) from None
     check_version(marker.get("format_version"), checkpoint)
-    return marker["arrays"]
+    return marker
 
 
 def restore(checkpoint: Path, wanted: Groups) -> Groups:
     """Read whole groups straight into the shardings of `wanted`, and verify their checksums."""
-    stored = describe(checkpoint)
+    marker = _read_marker(checkpoint)
     # Each host reads on its own. Orbax's closing barrier would wait for one that has met damage.
     alone = ocp.Context()
     alone.multiprocessing.primary_host = jax.process_index()
@@ -63,8 +75,12 @@ def restore(checkpoint: Path, wanted: Groups) -> Groups:
     alone.multiprocessing.barrier_sync_key_prefix = f"host-{jax.process_index()}"
     groups, problem = {}, None
     try:
-        with alone:
-            groups = ocp.load_checkpointables(checkpoint, wanted)
+        # Orbax would notice too, but the reads that it then abandons print tracebacks.
+        if short := [g for g in wanted if bytes_in(checkpoint / g) < marker["bytes"][g]]:
+            problem = f"part of {short[0]} is missing"
+        else:
+            with alone:
+                groups = ocp.load_checkpointables(checkpoint, wanted)
     except Exception as error:  # Orbax and TensorStore report damage with many types
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
@@ -76,7 +92,7 @@ def restore(checkpoint: Path, wanted: Groups) -> Groups:
         raise DamagedCheckpoint(checkpoint, problems[0])
     for group, checksums in jax.device_get(_checksums(groups)).items():
         for name, checksum in checksums.items():
-            if checksum != stored[group][name]["checksum"]:
+            if checksum != marker["arrays"][group][name]["checksum"]:
                 raise DamagedCheckpoint(checkpoint, f"wrong values in {name}")
     return groups
 
@@ -105,7 +121,9 @@ class CheckpointWriter:
         def commit() -> None:
             saving.result()
             if hosts.is_leader():
-                write_versioned(checkpoint / MARKER, {"step": step, "arrays": arrays})
+                sizes = {group: bytes_in(checkpoint / group) for group in arrays}
+                marker = {"step": step, "arrays": arrays, "bytes": sizes}
+                write_versioned(checkpoint / MARKER, marker)
                 for old in committed_steps(self.folder)[: -self.keep]:
                     discard(self.folder / str(old))
 

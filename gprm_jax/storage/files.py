@@ -64,6 +64,12 @@ def entries(folder: Path) -> list[Path]:
     return found
 
 
+def bytes_in(folder: Path) -> int:
+    """Of all files below `folder`, from one listing."""
+    files = fsspec.filesystem("gcs" if is_remote(folder) else "file").find(str(folder), detail=True)
+    return sum(file["size"] for file in files.values())
+
+
 @cache
 def scratch_folder() -> str:
     """A local folder that lasts as long as the process, for copies of what lies in a bucket."""
