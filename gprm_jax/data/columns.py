@@ -1,6 +1,7 @@
 """Finding a trace's fields among a user's own column names."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from gprm_jax.errors import InputError
@@ -15,6 +16,7 @@ USUAL_NAMES = {
 }
 _OURS = ("id", "labels", "analyses", "targets", "messages", *NOTES)
 _PUBLISHERS = ("answer", "generated_solution")
+_KNOWN = {*_OURS, *_PUBLISHERS, *USUAL_NAMES["problem"], *USUAL_NAMES["steps"]}
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,12 @@ class Columns:
     labels: str | None = None
     id: str | None = None
 
+    @cached_property
     def given(self) -> dict[str, str]:
         return {field: name for field, name in asdict(self).items() if name}
 
     def is_known(self, name: str) -> bool:
-        usual = (*_OURS, *_PUBLISHERS, *USUAL_NAMES["problem"], *USUAL_NAMES["steps"])
-        return _folded(name) in (*usual, *map(_folded, self.given().values()))
+        return _folded(name) in _KNOWN or _folded(name) in map(_folded, self.given.values())
 
     def renamed(self, row: Fields) -> Fields:
         """With the known names in lower case, and the given ones as the fields they stand for."""
@@ -42,7 +44,7 @@ class Columns:
                 raise InputError(f"two columns are named {key!r}, in different letter case.")
             fields[key] = value
         chosen = {}
-        for field, name in self.given().items():
+        for field, name in self.given.items():
             if _folded(name) not in fields:
                 raise InputError(f"there is no column {name!r}; the columns are {list(row)}.")
             chosen[field] = fields[_folded(name)]

@@ -94,7 +94,7 @@ class Source:
             parts = [self._which.encode(), *map(sampled_bytes, files)]
         else:
             parts = [file_digest(file).encode() for file in self.files()]
-        parts += [f"{field}={name}".encode() for field, name in self.columns.given().items()]
+        parts += [f"{field}={name}".encode() for field, name in self.columns.given.items()]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def files(self) -> Iterator[Path]:

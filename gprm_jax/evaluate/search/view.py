@@ -10,10 +10,7 @@ _COLUMNS = ("pass@1", "maj@N", "pass@N", "rm@N", "judged", "weighted_vote")
 
 
 def show_search(result: dict[str, Any]) -> None:
-    console, keys = (
-        output(),
-        [k for k in _COLUMNS if k in result],
-    )
+    console, keys = output(), [key for key in _COLUMNS if key in result]
     headings = [key.replace("@N", f"@{result['n']}").replace("_", " ") for key in keys]
     table = score_table(f"Search: {result['search']}", ["Problems", *headings, "Tokens"], "Set")
     rows = result["sets"] | ({"mean of the sets": result} if len(result["sets"]) > 1 else {})
