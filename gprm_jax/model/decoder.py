@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from gprm_jax.errors import InputError
 from gprm_jax.model.attention import Attend, forest_attention
 from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.matmul import multiply
 from gprm_jax.model.rope import Rotation, rotate, rotation_at
 from gprm_jax.model.sharding import ROWS, split
 from gprm_jax.model.weights import EMBEDDING, HEAD, Weights
@@ -31,7 +32,7 @@ def _under(weights: Weights, prefix: str) -> Weights:
 def _project(x_BTI: jax.Array, weight_OI: jax.Array, dimensions: str) -> jax.Array:
     # Cast before FSDP gathers the weight: half the bytes cross the network.
     gathered_OI = jax.reshard(weight_OI.astype(x_BTI.dtype), split(dimensions.replace("D", "_")))
-    return jnp.einsum("bti,oi->bto", x_BTI, gathered_OI, out_sharding=split(f"BT{dimensions[0]}"))
+    return multiply(x_BTI, gathered_OI, dimensions[0])
 
 
 class Linear(nnx.Module):
@@ -163,9 +164,7 @@ class Decoder(nnx.Module):
         return jax.reshard(head_VD.astype(self.dtype), split("V_"))
 
     def logits(self, hidden_BTD: jax.Array) -> jax.Array:
-        return jnp.einsum(
-            "btd,vd->btv", hidden_BTD, self.head(), preferred_element_type=jnp.float32
-        )
+        return multiply(hidden_BTD, self.head(), "V", jnp.float32)
 
     def _embed(self, token_BT: jax.Array) -> jax.Array:
         table_VD = self.embed_tokens.get_value()
