@@ -52,13 +52,14 @@ class Side:
 
     def summary(self) -> Lap:
         first, *timed = self.laps
-        seconds = [lap["seconds"] for lap in timed]
+        seconds = [lap["seconds"] for lap in timed] or [first["seconds"] - first["compile_seconds"]]
         return {key: value for key, value in first.items() if value is not None} | {
             "first_lap_seconds": first["seconds"],
             "seconds": statistics.median(seconds),
             "fastest": min(seconds),
             "slowest": max(seconds),
-            "peak_gib": timed[-1]["peak_gib"],
+            "laps": len(timed),
+            "peak_gib": self.laps[-1]["peak_gib"],
         }
 
 
@@ -107,6 +108,18 @@ def in_own_process(function: str, *arguments: Any) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+def earlier_results(options: argparse.Namespace) -> dict[str, Any]:
+    """Running some workloads again keeps the others' figures, if they are comparable."""
+    machine = in_own_process("ceilings", options.dtype)
+    setting = {key: machine.pop(key) for key in ("device", "devices", "cores", "jax")}
+    setting |= {key: getattr(options, key) for key in ("dtype", "remat")}
+    setting["model"] = Path(options.model).name
+    results = json.loads(options.out.read_text()) if options.keys and options.out.exists() else {}
+    if results.get("setting") != setting:
+        results = {"setting": setting, "ratios": {}, "sides": {}}
+    return results | {"ceilings": machine}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("keys", nargs="*", help="The workloads to run; by default all.")
@@ -114,17 +127,17 @@ def main() -> None:
     parser.add_argument("--model", default="", help="A Qwen3 in place of both small models.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--remat", action="store_true", help="Recompute layers, on every side.")
-    parser.add_argument("--laps", type=int, default=3)
+    parser.add_argument("--laps", type=int, default=3, help="0 times the first, less compiling.")
     parser.add_argument("--skip", action="append", default=[], help="A side to leave out.")
     parser.add_argument("--one-at-a-time", action="store_true", help="For a TPU, or little memory.")
     parser.add_argument("--out", type=Path, default=HERE.parent / "results.json")
     options = parser.parse_args()
-    results = {"machine": in_own_process("ceilings", options.dtype), "ratios": {}, "sides": {}}
-    results["settings"] = {key: getattr(options, key) for key in ("dtype", "remat", "laps")}
+    results = earlier_results(options)
     with tempfile.TemporaryDirectory() as scratch:
         common = {"scratch": scratch, "dtype": options.dtype, "remat": options.remat}
         for key, work in in_own_process("workloads", scratch, options.model, *options.keys).items():
             print(key, file=sys.stderr)
+            results["ratios"].pop(key, None)
             results["sides"][key] = sides = race(work | common, options, Path(scratch))
             if peers := [sides[peer]["seconds"] for peer in PEERS[work["kind"]] if peer in sides]:
                 results["ratios"][key] = min(peers) / sides["ours"]["seconds"]
