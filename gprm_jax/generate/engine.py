@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from pydantic import PositiveInt
 
 from gprm_jax import hosts
+from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate import programs
 from gprm_jax.generate.generator import Completion, Request, Usage
@@ -45,9 +46,15 @@ class EngineSettings(Settings):
         # Beside the budget: the spare page, and the one that a longest sequence forks from.
         return -(-self.cache_tokens // self.page_size) + 2
 
+    # Each number of rows is a compiled program, so there are few.
     @property
-    def prefill_rows(self) -> int:
-        return max(1, self.prefill_tokens // self.page_size)
+    def prefill_rows(self) -> tuple[int, ...]:
+        most = max(1, self.prefill_tokens // self.page_size)
+        return -(-most // 4), most
+
+    @property
+    def decode_rows(self) -> tuple[int, ...]:
+        return -(-self.slots // 4), -(-self.slots // 2), self.slots
 
     def table_width(self, context_length: int) -> int:
         block = self.page_size * programs.PAGES_PER_BLOCK
@@ -56,12 +63,13 @@ class EngineSettings(Settings):
 
 class Engine:
     def __init__(self, model: Decoder, tokenizer: ChatTokenizer, settings: EngineSettings) -> None:
+        keep_compiled_programs()
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
         self._replicas = model.mesh.shape["data"]
         self.max_length = min(model.config.context_length, settings.cache_tokens)
         self.concurrency = 2 * settings.slots * self._replicas
-        # Decoding computes the rows of its smaller batch size whether or not they are in use.
-        self.slots_to_guess_in = settings.guess * _smaller(settings.slots) * self._replicas
+        # Decoding computes the rows of its smallest batch size whether or not they are in use.
+        self.slots_to_guess_in = settings.guess * settings.decode_rows[0] * self._replicas
         self.prefilled_tokens, self.usage = 0, Usage()
         self._table_width = settings.table_width(model.config.context_length)
         self._tickets = itertools.count()
@@ -139,8 +147,10 @@ class Engine:
 
     def _prefill(self) -> None:
         size, replicas = self.settings.page_size, self._scheduler.replicas
-        most = self.settings.prefill_rows
-        rows, places = _layout([replica.unfilled[:most] for replica in replicas], most)
+        few, many = self.settings.prefill_rows
+        # Two small calls cost less than a half-empty large one.
+        taken = few if all(len(replica.unfilled) <= 2 * few for replica in replicas) else many
+        rows, places = _layout([replica.unfilled[:taken] for replica in replicas], [taken])
         chunks = empty_chunks(rows, size, self._table_width)
         for row, (branch, page) in places.items():
             tokens = branch.job.context[:-1][page * size : (page + 1) * size]
@@ -149,12 +159,12 @@ class Engine:
             chunks.table[row, : page + 1] = branch.table[: page + 1]
             self.prefilled_tokens += len(tokens)
         for replica in replicas:
-            del replica.unfilled[:most]
+            del replica.unfilled[:taken]
         self._cache = programs.prefill(self.model, self._cache, self._to_devices(chunks))
 
     def _decode(self) -> None:
-        replicas = self._scheduler.replicas
-        rows, places = _layout([replica.running for replica in replicas], self.settings.slots)
+        replicas, sizes = self._scheduler.replicas, self.settings.decode_rows
+        rows, places = _layout([replica.running for replica in replicas], sizes)
         slots = empty_slots(rows, self._table_width)
         for row, branch in places.items():
             _fill_slot(slots, row, branch)
@@ -242,14 +252,9 @@ def _fill_slot(slots: programs.Slots, row: int, branch: Branch) -> None:
     slots.sampling.top_p[row] = request.top_p
 
 
-def _smaller(rows: int) -> int:
-    return -(-rows // 4)
-
-
-def _layout(per_replica: Sequence[Sequence[T]], most: int) -> tuple[int, dict[int, T]]:
-    """A number of rows, and the item in each used row. Two sizes keep compilations few."""
-    small = _smaller(most)
-    size = small if max(map(len, per_replica)) <= small else most
+def _layout(per_replica: Sequence[Sequence[T]], sizes: Sequence[int]) -> tuple[int, dict[int, T]]:
+    """The fewest rows with one of `sizes` for each replica, and the item in each used row."""
+    size = min(size for size in sizes if size >= max(map(len, per_replica)))
     places = {
         replica * size + row: item
         for replica, items in enumerate(per_replica)

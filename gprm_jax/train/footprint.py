@@ -76,7 +76,7 @@ class Footprints:
             lambda rows: _shape(rows.shape, rows.dtype, mesh, "B"),
             (
                 empty_slots(replicas * sizes.slots, width),
-                empty_chunks(replicas * sizes.prefill_rows, sizes.page_size, width),
+                empty_chunks(replicas * max(sizes.prefill_rows), sizes.page_size, width),
             ),
         )
         programs = {
