@@ -156,6 +156,25 @@ def test_sampling_settings_never_recompile(engine):
     assert (programs.decode._cache_size(), programs.prefill._cache_size()) == before
 
 
+def test_any_mix_of_requests_needs_five_shapes(engine, monkeypatch):
+    shapes = set()
+
+    def watch(name):
+        program = getattr(programs, name)
+
+        def watched(model, cache, rows, *rest):
+            shapes.add((name, *(array.shape for array in jax.tree.leaves(rows))))
+            return program(model, cache, rows, *rest)
+
+        monkeypatch.setattr(programs, name, watched)
+
+    watch("prefill")
+    watch("decode")
+    for count in range(1, len(MIXED), 2):
+        complete(engine, MIXED[-count:])
+    assert sorted(name for name, *_ in shapes) == ["decode"] * 3 + ["prefill"] * 2
+
+
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"),
     [(1, 0, 1), (0.7, 4, 1), (1.5, 0, 0.7), (1, 5, 0.8), (1, 99, 1)],

@@ -114,3 +114,23 @@ def test_splash_and_blockwise_equal_dense_attention_forward_and_backward(tiny, s
     for got_splash, got_blockwise, wanted in zip(splash, blockwise, expected, strict=True):
         np.testing.assert_allclose(got_blockwise, wanted, atol=1e-5, rtol=0)
         np.testing.assert_allclose(got_splash, got_blockwise, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kernel", ["splash", "blockwise"])
+def test_a_masked_block_is_never_read(tiny, kernel):
+    """A block that was computed and then masked would spread its NaNs, since 0 × NaN is NaN."""
+    end = np.repeat([[512, 1024]], 512, axis=1)
+    sound = np.ones((1, 1024, 1, 16), "float32")
+    mesh = mesh_of(tiny.config)
+
+    @jax.jit
+    def output_and_gradients(end, sound, poisoned):
+        output, backward = jax.vjp(forest_attention(end, mesh, kernel), sound, sound, poisoned)
+        return output, *backward(sound)[:2]
+
+    poisoned = np.where(end[..., None, None] == 512, np.nan, sound)
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put((sound, poisoned), sharding(mesh, "BTNH"))
+        results = output_and_gradients(jax.device_put(end, sharding(mesh, "BT")), *arrays)
+    for result in map(np.asarray, results):
+        assert np.isnan(result[:, :512]).all() and np.isfinite(result[:, 512:]).all()

@@ -72,7 +72,8 @@ def grpo(work: Workload, model: StoredModel) -> Lap:
 
     def lap() -> dict[str, Any]:
         metrics = objective.step(records, 1, RATE)
-        return {"answer_tokens": metrics["loss_tokens"] / rollouts}
+        flops = training_flops(model.config, metrics)
+        return {"answer_tokens": metrics["loss_tokens"] / rollouts, "flops": flops}
 
     return lap
 

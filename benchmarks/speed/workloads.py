@@ -113,19 +113,19 @@ class Workloads:
 
     @cached_property
     def trained(self) -> StoredModel:
-        return StoredModel(self.model or save_small_qwen3(self.scratch / "small-qwen3"))
+        return StoredModel(self.model or save_random_qwen3(self.scratch / "small", SMALL_QWEN3))
 
     def _ids(self, rng: random.Random, count: int) -> list[int]:
         return [rng.randrange(1000, 32_000) for _ in range(count)]
 
 
-def save_small_qwen3(folder: Path) -> Path:
+def save_random_qwen3(folder: Path, sizes: ScratchModel) -> Path:
     """Random weights, with as many of SmolLM2's first tokens as the vocabulary holds."""
     import jax
     import safetensors.numpy
 
     folder.mkdir(parents=True, exist_ok=True)
-    source, config = Path(StoredModel(SMOLLM).folder), SMALL_QWEN3.config()
+    source, config = Path(StoredModel(SMOLLM).folder), sizes.config()
     tokenizer = json.loads((source / "tokenizer.json").read_text())
     bpe = tokenizer["model"]
     bpe["vocab"] = {token: id for token, id in bpe["vocab"].items() if id < config.vocab_size}
@@ -135,7 +135,7 @@ def save_small_qwen3(folder: Path) -> Path:
         if {*merge.split(" "), merge.replace(" ", "")} <= bpe["vocab"].keys()
     ]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "config.json").write_text(json.dumps(SMALL_QWEN3.hf_config()))
+    (folder / "config.json").write_text(json.dumps(sizes.hf_config()))
     shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
     weights = unstack(random_weights(weight_specs(config), storage_mesh(config), 0), config)
     tensors = {hf_name(name): jax.device_get(weight) for name, weight in weights.items()}

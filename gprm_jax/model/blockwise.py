@@ -8,6 +8,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from gprm_jax.model.kept import ATTENTION
 
 # Finite, so that a block in which a query sees nothing gives no NaN.
 MASKED = -1e30
@@ -84,7 +87,7 @@ def _forward(
         peak, total, mixed = jax.lax.fori_loop(0, count, key_block, start_softmax(q_KQH))
         return (mixed / total).astype(q.dtype), peak + jnp.log(total)
 
-    out, log_total = jax.lax.map(query_block, jnp.arange(len(q)))
+    out, log_total = checkpoint_name(jax.lax.map(query_block, jnp.arange(len(q))), ATTENTION)
     return out, (q, k, v, end_CS, out, log_total)
 
 

@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from gprm_jax.errors import InputError
 from gprm_jax.model.attention import Attend, forest_attention
 from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.kept import FEED_FORWARD, PROJECTIONS, Kept
 from gprm_jax.model.matmul import multiply
 from gprm_jax.model.rope import Rotation, rotate, rotation_at
 from gprm_jax.model.sharding import ROWS, split
@@ -79,17 +81,18 @@ class Attention(nnx.Module):
 
     def __call__(self, x_BTD: jax.Array, rotation: Rotation, attend: Attend) -> jax.Array:
         B, T, _ = x_BTD.shape
+        projected = [project(x_BTD) for project in (self.q_proj, self.k_proj, self.v_proj)]
         q_BTNH, k_BTKH, v_BTKH = (
-            jnp.reshape(project(x_BTD), (B, T, -1, self.head_dim), out_sharding=split("BTNH"))
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            jnp.reshape(y, (B, T, -1, self.head_dim), out_sharding=split("BTNH"))
+            for y in checkpoint_name(projected, PROJECTIONS)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q_BTNH, k_BTKH = self.q_norm(q_BTNH), self.k_norm(k_BTKH)
         cos, sin = rotation
         scale = self.head_dim**-0.5  # folded into the rotation, where it is still float32
         q_BTNH, k_BTKH = rotate(q_BTNH, (cos * scale, sin * scale)), rotate(k_BTKH, rotation)
-        mixed_BTNH = attend(q_BTNH, k_BTKH, v_BTKH)
-        return self.o_proj(jnp.reshape(mixed_BTNH, (B, T, -1), out_sharding=split("BTN")))
+        mixed = jnp.reshape(attend(q_BTNH, k_BTKH, v_BTKH), (B, T, -1), out_sharding=split("BTN"))
+        return checkpoint_name(self.o_proj(mixed), PROJECTIONS)
 
 
 class FeedForward(nnx.Module):
@@ -99,7 +102,8 @@ class FeedForward(nnx.Module):
         self.down_proj = Linear(_under(weights, "down_proj"), config, "DF")
 
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x_BTD)) * self.up_proj(x_BTD))
+        gate, up = checkpoint_name((self.gate_proj(x_BTD), self.up_proj(x_BTD)), FEED_FORWARD)
+        return self.down_proj(jax.nn.silu(gate) * up)
 
 
 class Layer(nnx.Module):
@@ -138,15 +142,19 @@ class Decoder(nnx.Module):
         return _causal_logits(self, tokens)
 
     def scanned(
-        self, token_BT: jax.Array, position_BT: jax.Array, attend: Attend, remat: bool = False
+        self, token_BT: jax.Array, position_BT: jax.Array, attend: Attend, kept: Kept | None = None
     ) -> jax.Array:
-        """Final hidden states, with one compiled layer body. Needs stacked weights."""
+        """Final hidden states, with one compiled layer body. Needs stacked weights.
+
+        With `kept`, the backward pass recomputes all of a layer but those activations.
+        """
         rotation = rotation_at(position_BT, self.config)
 
         def apply(x_BTD: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
             return layer(x_BTD, rotation, attend), None
 
-        body = jax.checkpoint(apply, prevent_cse=False) if remat else apply
+        policy = jax.checkpoint_policies.save_only_these_names(*kept or ())
+        body = apply if kept is None else jax.checkpoint(apply, prevent_cse=False, policy=policy)
         return self.norm(jax.lax.scan(body, self._embed(token_BT), self.layers[0])[0])
 
     def unrolled(

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+from gprm_jax.model.kept import ATTENTION
+
 _LARGEST_BLOCK = 512
 
 
@@ -35,7 +37,9 @@ def splash_attention(
         else:
             query, key = jnp.arange(T)[:, None], jnp.arange(T)
             mask = ((key <= query) & (query < end_T))[None]
-        kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
+        kernel = splash.make_splash_mha_single_device(
+            mask, block_sizes=sizes, residual_checkpoint_name=ATTENTION, interpret=interpret
+        )
         # jax 0.10 turns this flag into a tracer and then branches on it. It only names a scope.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
         return kernel(*(jnp.swapaxes(x, 0, 1) for x in qkv_TNH)).swapaxes(0, 1)

@@ -20,10 +20,12 @@ from gprm_jax.model.weights import Weights, adapter_specs, random_weights
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
 from gprm_jax.train.dpo import Dpo, dpo_surrogate
+from gprm_jax.train.footprint import Footprints
 from gprm_jax.train.grpo import Grpo, GrpoLoss
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.loop import train
 from gprm_jax.train.programs import Programs, TokenLoss
+from gprm_jax.train.recomputation import Stage, chip_bytes, keep_what_fits
 from gprm_jax.train.settings import TrainSettings
 from gprm_jax.train.sft import Sft, sft_loss
 
@@ -46,7 +48,7 @@ class Training:
                 "SFT needs steps that have both a label and an analysis. Set sft=null."
             )
         self._start_folder(start, "SFT", out)
-        learner = self._learner(start, settings, sft_loss, start.config.vocab_size)
+        learner = self._learner(start, settings, sft_loss, start.config.vocab_size, Footprints.sft)
         objective = Sft(learner, self.protocol, start.tokenizer)
         held_out = hosts.own_share(self.validation[: settings.validation_size])
         validate = partial(objective.validate, held_out)
@@ -58,7 +60,9 @@ class Training:
         settings = self.recipe.dpo
         assert settings
         self._start_folder(start, "DPO", out)
-        learner = self._learner(start, settings, dpo_surrogate, start.config.vocab_size)
+        learner = self._learner(
+            start, settings, dpo_surrogate, start.config.vocab_size, Footprints.dpo
+        )
         reference = self._frozen_copy(learner)
         objective = Dpo(learner, self.protocol, start.tokenizer, settings.beta, reference)
         validate = partial(
@@ -79,7 +83,7 @@ class Training:
         assert settings
         # The sampler never draws an id beyond the tokenizer's, so the policy excludes them too.
         loss = GrpoLoss(settings.clip, settings.kl_weight)
-        learner = self._learner(start, settings, loss, tokenizer.size)
+        learner = self._learner(start, settings, loss, tokenizer.size, Footprints.grpo)
         reference = self._frozen_copy(learner) if settings.kl_weight else None
         return Grpo(
             learner, self.protocol, tokenizer, settings, recipe.engine, reference, recipe.seed
@@ -91,7 +95,12 @@ class Training:
         return learner.frozen | copy
 
     def _learner(
-        self, start: StoredModel, settings: TrainSettings, loss: TokenLoss, vocab_size: int
+        self,
+        start: StoredModel,
+        settings: TrainSettings,
+        loss: TokenLoss,
+        vocab_size: int,
+        stage: Stage,
     ) -> Learner:
         mesh, config = self.mesh, start.config.with_lora(self.recipe.lora)
         frozen: Weights = self.base.read_weights(mesh, self.dtype) if config.lora else {}
@@ -102,7 +111,10 @@ class Training:
             trainable = random_weights(adapter_specs(config), mesh, seed)
         else:
             trainable = start.read_trained(mesh)
-        programs = Programs(config, mesh, self.dtype, loss, vocab_size, settings.remat)
+        sizer = Footprints(config, mesh, self.dtype, mesh.local_devices)
+        kept = keep_what_fits(sizer, stage, settings, chip_bytes(mesh))
+        remat = bool(settings.remat)
+        programs = Programs(config, mesh, self.dtype, loss, vocab_size, remat, kept=kept)
         return Learner(programs, settings, trainable, frozen)
 
     def _start_folder(self, start: StoredModel, stage: str, out: Path) -> None:

@@ -17,6 +17,7 @@ from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.decoding_copy import automatic, copy_program, decodes_in_place
 from gprm_jax.model.forest import Forest
+from gprm_jax.model.kept import Kept
 from gprm_jax.model.sharding import decoding_mesh, sharding
 from gprm_jax.model.weights import is_adapter, is_stacked, layer_names, weight_specs
 from gprm_jax.train.dpo import dpo_surrogate
@@ -48,6 +49,7 @@ class Footprints:
     mesh: Mesh
     dtype: str
     host: Sequence[Any]  # the devices of one engine
+    kept: Kept = ()
 
     def sft(self, settings: TrainSettings) -> Footprint:
         return self._update(settings, sft_loss, ())
@@ -109,7 +111,8 @@ class Footprints:
             Forest(*[_shape(shape, "int32", mesh, "BT")] * len(Forest._fields)),
             dict.fromkeys(values, _shape(shape, "float32", mesh, "BT")),
         )
-        real = Programs(self.config, mesh, self.dtype, loss, self.config.vocab_size, settings.remat)
+        config, remat = self.config, bool(settings.remat)
+        real = Programs(config, mesh, self.dtype, loss, config.vocab_size, remat, kept=self.kept)
         adam = jax.eval_shape(start_adam, trainable)._replace(mu=trainable, nu=trainable)
         programs = {
             "gradient": _lower(

@@ -14,6 +14,7 @@ from gprm_jax.model.attention import Kernel, forest_attention
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder, matmul_precision
 from gprm_jax.model.forest import Forest
+from gprm_jax.model.kept import Kept
 from gprm_jax.model.logprobs import completion_logprobs
 from gprm_jax.model.weights import Weights
 
@@ -45,13 +46,15 @@ class Programs:
     vocab_size: int
     remat: bool = True
     kernel: Kernel | None = None
+    kept: Kept = ()  # what `remat` does not recompute
 
     @partial(jax.jit, static_argnums=0)
     def logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
         model = Decoder(self.config, weights, self.mesh, self.dtype)
         attend = forest_attention(forest.end, self.mesh, self.kernel)
+        kept = self.kept if self.remat else None
         with matmul_precision(self.dtype):
-            hidden_BTD = model.scanned(forest.token, forest.position, attend, self.remat)
+            hidden_BTD = model.scanned(forest.token, forest.position, attend, kept)
             return completion_logprobs(hidden_BTD, model.head(), forest, self.vocab_size)
 
     @partial(jax.jit, static_argnums=0)

@@ -1,6 +1,7 @@
 """The settings that every objective has."""
 
 import math
+from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -20,7 +21,7 @@ class TrainSettings(Settings):
     max_grad_norm: PositiveFloat = 1.0
     row_length: PositiveInt = 4096
     rows_per_device: PositiveInt = 1
-    remat: bool = True
+    remat: bool | Literal["all"] = True
     validate_every: PositiveInt = 100
     validation_size: NonNegativeInt = 256
     checkpoint_every: PositiveInt = 100

@@ -1,0 +1,79 @@
+"""Where one of our laps goes, beside what the machine's ceilings would allow.
+
+python benchmarks/speed/breakdown.py judge_one
+"""
+
+import json
+import math
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jax
+import ours
+from ceilings import ceilings
+from workloads import Workloads
+
+from gprm_jax.generate import programs
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.weights import weight_specs
+from gprm_jax.train import learner
+from gprm_jax.train.programs import Programs
+
+seconds: Counter[str] = Counter()
+counts: Counter[str] = Counter()
+
+
+def watch(owner: Any, name: str) -> None:
+    """Wait for each call of a program, and add up its time."""
+    program = getattr(owner, name)
+
+    def watched(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = jax.block_until_ready(program(*arguments))
+        seconds[name] += time.perf_counter() - started
+        if name == "decode":
+            counts["decode_steps"] += int((result[1] >= 0).any(axis=0).sum())
+        elif name == "prefill":
+            counts["prefill_tokens_with_padding"] += arguments[2].token.size
+        return result
+
+    setattr(owner, name, watched)
+
+
+def breakdown(key: str, scratch: str, machine: dict[str, Any]) -> dict[str, Any]:
+    work = Workloads(Path(scratch), "").builders()[key]() | {"dtype": "float32", "remat": False}
+    model = StoredModel(work["model"])
+    lap = getattr(ours, work["kind"])(work, model)
+    lap()
+    seconds.clear()
+    counts.clear()
+    started = time.perf_counter()
+    notes = lap()
+    whole = time.perf_counter() - started
+    sizes = {name: math.prod(spec.shape) for name, spec in weight_specs(model.config).items()}
+    in_layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
+    prefilled = notes.get("prefilled", work.get("prompt_tokens", 0))
+    flops, bandwidth = 1e9 * machine["matmul_gflops"], 1e9 * machine["read_gb_per_second"]
+    floors = {
+        "prefill": 2 * in_layers * prefilled / flops,
+        "decode": 4 * sum(sizes.values()) * counts["decode_steps"] / bandwidth,
+        "accumulate": notes.get("flops", 0) / flops,
+    }
+    at_ceiling = {name: floor for name, floor in floors.items() if floor}
+    return {"lap": whole, "seconds": seconds, "at_ceiling": at_ceiling, "counts": counts}
+
+
+if __name__ == "__main__":
+    watch(programs, "prefill")
+    watch(programs, "decode")
+    watch(Programs, "accumulate")
+    watch(learner.Learner, "logprobs")
+    watch(learner, "apply_gradient")
+    print(json.dumps(machine := ceilings("float32")))
+    with tempfile.TemporaryDirectory() as scratch:
+        for key in sys.argv[1:]:
+            print(json.dumps({key: breakdown(key, scratch, machine)}), flush=True)

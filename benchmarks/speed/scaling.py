@@ -1,0 +1,85 @@
+"""Judging real ProcessBench solutions with a tiny model, in float32.
+
+python benchmarks/speed/scaling.py alike    200 of mixed length: batched, and each alone
+python benchmarks/speed/scaling.py growth   time and memory for 50, and for ten times as many
+"""
+
+import json
+import random
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from workloads import SMALL_QWEN3, processbench, save_random_qwen3
+
+from gprm_jax import Judge, Trace
+from gprm_jax.data.readers import read_traces
+from gprm_jax.generate import programs
+
+TINY = SMALL_QWEN3.model_copy(
+    update={
+        "num_hidden_layers": 2,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "intermediate_size": 64,
+        "vocab_size": 8192,
+        "max_position_embeddings": 16_384,
+    }
+)
+# Sampled analyses and verdicts of one token each, so that random weights give varied results.
+PROTOCOL = {"correct": "the", "incorrect": "and", "temperature": 1.0, "max_new_tokens": 8}
+
+
+def mixed_solutions(count: int) -> list[Trace]:
+    subsets = (processbench(name) for name in ("gsm8k", "math"))
+    return random.Random(0).sample([t for subset in subsets for t in read_traces(subset)], count)
+
+
+def compilations() -> int:
+    return programs.prefill._cache_size() + programs.decode._cache_size()
+
+
+def alike(judge: Judge) -> dict[str, Any]:
+    traces = mixed_solutions(200)
+    batched = [step for judgment in judge.batch(traces) for step in judgment.steps]
+    alone = [step for trace in traces for step in judge(trace.problem, trace.steps).steps]
+    pairs = list(zip(batched, alone, strict=True))
+    return {
+        "steps": len(pairs),
+        "steps_a_solution": [pick(len(trace.steps) for trace in traces) for pick in (min, max)],
+        "judged_wrong": sum(not step.correct for step in batched),
+        "same": sum((a.correct, a.analysis) == (b.correct, b.analysis) for a, b in pairs),
+        "largest_p_difference": max(abs(a.p_correct - b.p_correct) for a, b in pairs),
+        "compilations": compilations(),
+    }
+
+
+def growth(judge: Judge) -> dict[str, Any]:
+    traces = mixed_solutions(50)
+
+    def copies(numbers: range) -> Iterator[Trace]:
+        """Numbered, so that none finds another's prompt in the cache."""
+        return (Trace(f"{n}. {trace.problem}", trace.steps) for n in numbers for trace in traces)
+
+    def measure(numbers: range) -> dict[str, float]:
+        started = time.perf_counter()
+        judged = sum(not judgment.error for judgment in judge.batch(copies(numbers)))
+        seconds, peak = time.perf_counter() - started, resource.getrusage(0).ru_maxrss
+        return {"solutions": judged, "seconds": seconds, "peak_mib": peak / 1024}
+
+    measure(range(10, 11))  # compiles
+    return {"once": measure(range(11, 12)), "ten_times": measure(range(12, 22))}
+
+
+if __name__ == "__main__":
+    if not (check := {"alike": alike, "growth": growth}.get("".join(sys.argv[1:]))):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_random_qwen3(Path(scratch), TINY)
+        print(json.dumps(check(Judge.from_pretrained(model, protocol=PROTOCOL, dtype="float32"))))

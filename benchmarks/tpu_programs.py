@@ -1,0 +1,73 @@
+"""What a recipe's compiled TPU programs hold and move. It needs the compiler, and no TPU.
+
+python benchmarks/tpu_programs.py gprm-4b v6e-8 decode|sft|grpo [key=value ...]
+"""
+
+import json
+import math
+import re
+import sys
+from dataclasses import replace
+from typing import Any
+
+from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.sharding import training_mesh
+from gprm_jax.recipe import Recipe, load_recipe
+from gprm_jax.train.footprint import Footprints
+from gprm_jax.train.recomputation import keep_what_fits
+from gprm_jax.train.slices import Slice, compile_only
+
+GIB = 2**30
+
+
+def results_of(operations: str, program: str) -> list[tuple[int, ...]]:
+    """The shape of what each of these operations makes."""
+    found = re.findall(rf"^[^=]+ = \(?\w+\[([\d,]+)\][^=]*? (?:{operations})\(", program, re.M)
+    return [tuple(map(int, shape.split(","))) for shape in found]
+
+
+def decoding(sizer: Footprints, recipe: Recipe) -> dict[str, Any]:
+    footprint = sizer.decode(recipe.engine, None)
+    compiled = footprint.programs["decode"]().compile()
+    program, cache = compiled.as_text(), footprint.resident["cache"]
+    one_layers_keys = cache // (2 * sizer.config.num_hidden_layers) // 2
+    copied = map(math.prod, results_of("copy|copy-start|transpose", program))
+    return {
+        "cache_gib": cache / GIB,
+        "scratch_gib": compiled.memory_analysis().temp_size_in_bytes / GIB,
+        "cache_copies": sum(size == one_layers_keys for size in copied),
+        "gathered": sorted(set(results_of("all-gather|all-gather-start", program))),
+    }
+
+
+def training(sizer: Footprints, recipe: Recipe, name: str, chip: int) -> dict[str, Any]:
+    stage, settings, config = getattr(Footprints, name), getattr(recipe, name), sizer.config
+    kept = keep_what_fits(sizer, stage, settings, chip)
+    footprint = stage(replace(sizer, kept=kept), settings)
+    compiled = footprint.programs["gradient"]().compile()
+    program, scratch = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
+    over_vocabulary = {s for s in results_of(r"[\w-]+", program) if config.vocab_size in s}
+    recomputed = [line for line in program.splitlines() if "rematted_computation" in line]
+    return {
+        "kept": kept,
+        "peak_gib": (sum(footprint.resident.values()) + scratch) / GIB,
+        "chip_gib": chip / GIB,
+        "arrays_over_the_vocabulary": sorted(over_vocabulary),
+        "attention_kernels": re.findall(r"%(splash_mha_\w+?)[.\d]* = [^=]*custom-call\(", program),
+        "recomputed_matmuls": results_of("convolution|dot", "\n".join(recomputed)),
+    }
+
+
+def main(recipe_name: str, slice_name: str, stage: str, *overrides: str) -> None:
+    compile_only()
+    recipe, tpu = load_recipe(recipe_name, overrides), Slice.named(slice_name)
+    config, devices = StoredModel(recipe.model).config.with_lora(recipe.lora), tpu.devices()
+    mesh = training_mesh(recipe.mesh, config, devices)
+    sizer = Footprints(config, mesh, "bfloat16", tpu.one_host())
+    chip = devices[0].device_memory_bytes_limit
+    found = decoding(sizer, recipe) if stage == "decode" else training(sizer, recipe, stage, chip)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
