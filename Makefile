@@ -24,8 +24,14 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# DEVICE=cuda or DEVICE=tpu gives both environments that plugin.
 bench: .venv/.installed .venv-peers/.installed
-	$(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python $(ARGS)
+ifdef DEVICE
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(DEVICE)]'
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/speed/requirements.txt \
+		'jax[$(DEVICE:cuda=cuda12)]'
+endif
+	JAX_PLATFORMS=$(or $(DEVICE),cpu) $(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python $(ARGS)
 
 .venv-peers/.installed: benchmarks/speed/requirements.txt
 	$(PYTHON) -m venv .venv-peers

@@ -46,6 +46,17 @@ def test_what_is_kept_does_not_change_the_gradient(tiny):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), *gradients)
 
 
+def test_the_compiler_is_asked_and_a_refusal_is_no_crash(tiny, monkeypatch):
+    arguments = (sizer_of(tiny), Footprints.sft, SETTINGS, 2**30)
+    assert recomputation.keep_what_fits(*arguments) == tuple(kept_widths(tiny.config, 1))
+
+    def refuse(_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while autotuning")
+
+    monkeypatch.setattr(recomputation, "scratch_bytes", refuse)
+    assert recomputation.keep_what_fits(*arguments) == ()
+
+
 @pytest.mark.parametrize(
     ("spare", "remat", "expected", "compilations"),
     [

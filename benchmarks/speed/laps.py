@@ -16,8 +16,8 @@ Workload = dict[str, Any]
 
 
 class Laps:
-    def __init__(self, device_bytes: Callable[[], int]) -> None:
-        self._device_bytes = device_bytes
+    def __init__(self, platform: str, device_bytes: Callable[[], int]) -> None:
+        self._platform, self._device_bytes = platform, device_bytes
         self._replies = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)  # libraries print
         self.compile_seconds = self._started = 0.0
@@ -31,7 +31,8 @@ class Laps:
         seconds = time.perf_counter() - self._started
         peak = self._device_bytes() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         figures = {"seconds": seconds, "compile_seconds": self.compile_seconds}
-        print(json.dumps(figures | {"peak_gib": peak / 2**30} | notes), file=self._replies)
+        where = {"platform": self._platform, "peak_gib": peak / 2**30}
+        print(json.dumps(figures | where | notes), file=self._replies)
 
     def repeat(self, work: Callable[[], dict[str, Any]]) -> None:
         while True:
@@ -43,7 +44,8 @@ def jax_laps() -> Laps:
     import jax
 
     jax.config.update("jax_enable_compilation_cache", False)
-    laps = Laps(lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))
+    device = jax.devices()[0]
+    laps = Laps(device.platform, lambda: (device.memory_stats() or {}).get("peak_bytes_in_use", 0))
 
     def count(event: str, seconds: float, **_: Any) -> None:
         if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
@@ -56,7 +58,9 @@ def jax_laps() -> Laps:
 def torch_laps() -> Laps:
     import torch
 
-    return Laps(torch.cuda.max_memory_allocated if torch.cuda.is_available() else lambda: 0)
+    if torch.cuda.is_available():
+        return Laps("gpu", torch.cuda.max_memory_allocated)
+    return Laps("cpu", lambda: 0)
 
 
 def given_workload() -> Workload:

@@ -91,12 +91,22 @@ def race(work: Workload, options: argparse.Namespace, scratch: Path) -> dict[str
     return results
 
 
+def peers_of(sides: dict[str, Lap]) -> list[Lap]:
+    """PyTorch falls back to the CPU of a TPU machine, and is no peer there."""
+    ours = sides["ours"]["platform"]
+    return [s for name, s in sides.items() if "ours" not in name and s["platform"] == ours]
+
+
 def show(key: str, sides: dict[str, Lap], ratio: float | None) -> None:
-    print(f"{key}: {ratio:.2f}× the faster peer's speed" if ratio else key)
+    if ratio:
+        memory = sides["ours"]["peak_gib"] / min(peer["peak_gib"] for peer in peers_of(sides))
+        key += f": {ratio:.2f}× the faster peer's speed, {memory:.2f}× the leaner one's memory"
+    print(key)
     for name, side in sides.items():
         redone = f", {side['redone']:.0%} redone" if side.get("redone") else ""
         print(
-            f"  {name:18} {side['seconds']:7.2f} s ({side['fastest']:.2f} to {side['slowest']:.2f})"
+            f"  {name:18} {side['platform']} {side['seconds']:7.2f} s"
+            f" ({side['fastest']:.2f} to {side['slowest']:.2f})"
             f", {side['peak_gib']:.2f} GiB, {side['compile_seconds']:.0f} s compiling{redone}",
             flush=True,
         )
@@ -126,7 +136,7 @@ def main() -> None:
     parser.add_argument("--peers", required=True, help="The Python of the peers' environment.")
     parser.add_argument("--model", default="", help="A Qwen3 in place of both small models.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--remat", action="store_true", help="Recompute layers, on every side.")
+    parser.add_argument("--remat", action="store_true", help="Recompute whole layers everywhere.")
     parser.add_argument("--laps", type=int, default=3, help="0 times the first, less compiling.")
     parser.add_argument("--skip", action="append", default=[], help="A side to leave out.")
     parser.add_argument("--one-at-a-time", action="store_true", help="For a TPU, or little memory.")
@@ -139,7 +149,7 @@ def main() -> None:
             print(key, file=sys.stderr)
             results["ratios"].pop(key, None)
             results["sides"][key] = sides = race(work | common, options, Path(scratch))
-            if peers := [sides[peer]["seconds"] for peer in PEERS[work["kind"]] if peer in sides]:
+            if peers := [peer["seconds"] for peer in peers_of(sides)]:
                 results["ratios"][key] = min(peers) / sides["ours"]["seconds"]
             show(key, sides, results["ratios"].get(key))
             options.out.write_text(json.dumps(results, indent=1) + "\n")

@@ -6,7 +6,7 @@ python benchmarks/speed/scaling.py growth   time and memory for 50, and for ten 
 
 import json
 import random
-import resource
+import re
 import sys
 import tempfile
 import time
@@ -68,10 +68,12 @@ def growth(judge: Judge) -> dict[str, Any]:
         return (Trace(f"{n}. {trace.problem}", trace.steps) for n in numbers for trace in traces)
 
     def measure(numbers: range) -> dict[str, float]:
+        Path("/proc/self/clear_refs").write_text("5")  # or the compiler's peak would hide ours
         started = time.perf_counter()
         judged = sum(not judgment.error for judgment in judge.batch(copies(numbers)))
-        seconds, peak = time.perf_counter() - started, resource.getrusage(0).ru_maxrss
-        return {"solutions": judged, "seconds": seconds, "peak_mib": peak / 1024}
+        seconds = time.perf_counter() - started
+        [peak] = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+        return {"solutions": judged, "seconds": seconds, "peak_mib": int(peak) / 1024}
 
     measure(range(10, 11))  # compiles
     return {"once": measure(range(11, 12)), "ten_times": measure(range(12, 22))}

@@ -45,13 +45,13 @@ def load(work: Workload) -> qwen3.Qwen3:
     return create_model_from_safe_tensors(folder, config, mesh, np.dtype("float32"))
 
 
-def timed_batches(model: nnx.Module, batches: list[Any], notes: dict[str, Any]) -> Iterator[Any]:
+def timed_batches(model: nnx.Module, batches: list[Any]) -> Iterator[Any]:
     """A trainer asks for more data once it has dispatched the step before."""
     while True:
         laps.start()
         yield from batches
         jax.block_until_ready(nnx.state(model))
-        laps.stop(**notes)
+        laps.stop()
 
 
 def sft(work: Workload) -> None:
@@ -80,12 +80,10 @@ def sft(work: Workload) -> None:
     )
     model = load(work)
     trainer = peft_trainer.PeftTrainer(model, OPTIMISER, config)
-    trainer.with_gen_model_input_fn(model_input).train(timed_batches(model, batches, {}))
+    trainer.with_gen_model_input_fn(model_input).train(timed_batches(model, batches))
 
 
 def grpo(work: Workload) -> None:
-    notes: dict[str, Any] = {}
-
     def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
         return [float(random.random() < 0.5) for _ in completions]
 
@@ -109,11 +107,12 @@ def grpo(work: Workload) -> None:
         actor=actor, reference=load(work), tokenizer=tokenizer, cluster_config=config
     )
     method = GRPOConfig(num_generations=work["rollouts"], beta=work["kl_weight"])
-    batches = timed_batches(actor, [{"prompts": np.array([work["prompt"]])}], notes)
+    batches = timed_batches(actor, [{"prompts": np.array([work["prompt"]])}])
     GRPOLearner(cluster, method, reward).train(batches)
 
 
 if __name__ == "__main__":
     work = given_workload()
-    with mesh:
+    precision = "highest" if work["dtype"] == "float32" else "default"
+    with mesh, jax.default_matmul_precision(precision):
         {"sft": sft, "grpo": grpo}[work["kind"]](work)

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
+from gprm_jax.console import say
 from gprm_jax.data.datasets import Record, labelled_steps
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import derive_seed
@@ -111,8 +112,10 @@ class Training:
             trainable = random_weights(adapter_specs(config), mesh, seed)
         else:
             trainable = start.read_trained(mesh)
-        sizer = Footprints(config, mesh, self.dtype, mesh.local_devices)
+        sizer = Footprints(config, mesh, self.dtype, mesh.local_devices, vocab_size=vocab_size)
         kept = keep_what_fits(sizer, stage, settings, chip_bytes(mesh))
+        if kept:
+            say(f"Memory allows keeping {', '.join(kept)}. If it runs out, set remat=all.")
         remat = bool(settings.remat)
         programs = Programs(config, mesh, self.dtype, loss, vocab_size, remat, kept=kept)
         return Learner(programs, settings, trainable, frozen)

@@ -50,6 +50,7 @@ class Footprints:
     dtype: str
     host: Sequence[Any]  # the devices of one engine
     kept: Kept = ()
+    vocab_size: int | None = None  # that the loss is over, if not the model's
 
     def sft(self, settings: TrainSettings) -> Footprint:
         return self._update(settings, sft_loss, ())
@@ -111,8 +112,8 @@ class Footprints:
             Forest(*[_shape(shape, "int32", mesh, "BT")] * len(Forest._fields)),
             dict.fromkeys(values, _shape(shape, "float32", mesh, "BT")),
         )
-        config, remat = self.config, bool(settings.remat)
-        real = Programs(config, mesh, self.dtype, loss, config.vocab_size, remat, kept=self.kept)
+        vocab_size, remat = self.vocab_size or self.config.vocab_size, bool(settings.remat)
+        real = Programs(self.config, mesh, self.dtype, loss, vocab_size, remat, kept=self.kept)
         adam = jax.eval_shape(start_adam, trainable)._replace(mu=trainable, nu=trainable)
         programs = {
             "gradient": _lower(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -38,7 +39,12 @@ def keep_what_fits(sizer: Footprints, stage: Stage, settings: TrainSettings, chi
         size = column * sum(widths[name] for name in kept)
         if size + other_scratch <= room:
             gradient = stage(replace(sizer, kept=kept), settings).programs["gradient"]
-            scratch, compiled = scratch_bytes(gradient())
+            try:
+                scratch, compiled = scratch_bytes(gradient())
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                continue  # only a TPU's compiler says how much it would need
             if compiled and scratch <= room:
                 return kept
             other_scratch = scratch - size
