@@ -41,7 +41,9 @@ def learner_for(
 
 def sft(work: Workload, model: StoredModel) -> Lap:
     examples = [Example(*example) for example in work["examples"]]
-    settings = TrainSettings(batch_size=len(examples), learning_rate=RATE, row_length=2048)
+    settings = TrainSettings(batch_size=len(examples), learning_rate=RATE)
+    if (tokens := sum(example.length for example in examples)) < settings.row_length:
+        settings = settings.model_copy(update={"row_length": tokens})
     learner = learner_for(work, model, settings, sft_loss)
     objective = Sft(learner, Protocol(), model.tokenizer)
 
