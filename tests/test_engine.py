@@ -149,6 +149,16 @@ def test_cancelling_frees_the_slots_and_spares_the_rest(tiny):
     assert ids_of(engine.receive([endless, last]).values()) == ids_of([expected])
 
 
+def test_a_follow_up_goes_before_newcomers_that_would_evict_its_prompt(tiny):
+    engine, stem = engine_of(tiny, cache_tokens=128), "abcdefgh" * 10
+    complete(engine, [ask(stem + "1")])
+    newcomer, before = engine.submit(ask("zyxwvuts" * 10)), engine.prefilled_tokens
+    follow_up = engine.submit(ask(stem + "2"))
+    assert list(engine.receive([newcomer, follow_up])) == [follow_up]
+    assert engine.prefilled_tokens - before < 24
+    assert list(engine.receive([newcomer])) == [newcomer]
+
+
 def test_sampling_settings_never_recompile(engine):
     complete(engine, [ask("q")])
     before = programs.decode._cache_size(), programs.prefill._cache_size()

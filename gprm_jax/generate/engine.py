@@ -118,7 +118,7 @@ class Engine:
         keys = prefix_keys(context[:-1], self.settings.page_size)
         with self._lock:
             job = Job(next(self._tickets), request, context, keys, [None] * len(forced))
-            self._scheduler.waiting += [Branch(job, i, limits[i], f) for i, f in enumerate(forced)]
+            self._scheduler.queue(job, [Branch(job, i, limits[i], f) for i, f in enumerate(forced)])
         return job.ticket
 
     def receive(self, tickets: Collection[int]) -> dict[int, list[Completion]]:

@@ -1,5 +1,6 @@
 """Which sequences run where. Nothing here touches a device or reads a clock."""
 
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ class Job:
     context: tuple[int, ...]
     keys: list[bytes]  # of the context but its last token, which starts the decoding
     completions: list[Completion | None]
+    cached_pages: int = 0  # when it was queued
 
 
 @dataclass(eq=False)
@@ -41,12 +43,18 @@ class Replica:
 
 
 class Scheduler:
-    """First come, first served. A branch starts once a slot and all its pages are free."""
+    """A branch starts once it is first in the queue, and a slot and all its pages are free."""
 
     def __init__(self, replicas: int, slots: int, pages: int, page_size: int) -> None:
         self.slots, self.page_size = slots, page_size
         self.replicas = [Replica(PagePool(pages)) for _ in range(replicas)]
         self.waiting: deque[Branch] = deque()
+
+    def queue(self, job: Job, branches: list[Branch]) -> None:
+        """Those with most in the cache go first, before newcomers evict it; others in turn."""
+        job.cached_pages = max(len(replica.pool.find(job.keys)) for replica in self.replicas)
+        for branch in branches:
+            insort(self.waiting, branch, key=lambda branch: -branch.job.cached_pages)
 
     def admit(self) -> None:
         while self.waiting and self._place(self.waiting[0]):
