@@ -11,6 +11,7 @@ from gprm_jax import InputError
 from gprm_jax.generate import programs
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.sampling import Sampling, choose
+from gprm_jax.generate.scheduler import Branch, Job, Scheduler
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import Message
 
@@ -142,6 +143,7 @@ def test_a_stop_string_ends_the_text_before_it(engine):
 def test_cancelling_frees_the_slots_and_spares_the_rest(tiny):
     engine, short = engine_of(tiny, cache_tokens=128), ask("q", max_new_tokens=2)
     [expected] = complete(engine, [MIXED[14]])
+    engine.clear()  # or `last` would go ahead of `endless`
     first, endless = engine.submit(short), engine.submit(ask("r", n=500, max_new_tokens=90))
     last = engine.submit(MIXED[14])
     assert list(engine.receive([first])) == [first]
@@ -157,6 +159,15 @@ def test_a_follow_up_goes_before_newcomers_that_would_evict_its_prompt(tiny):
     assert list(engine.receive([newcomer, follow_up])) == [follow_up]
     assert engine.prefilled_tokens - before < 24
     assert list(engine.receive([newcomer])) == [newcomer]
+
+
+def test_a_request_that_found_nothing_in_the_cache_is_not_overtaken_for_ever():
+    scheduler = Scheduler(replicas=1, slots=4, pages=4, page_size=8)
+    scheduler.replicas[0].pool.remember([b"known"], [1])
+    for ticket in range(20):
+        job = Job(ticket, ask("q"), (), [b"known" if ticket else b"new"], [None])
+        scheduler.queue(job, [Branch(job, 0, 1)])
+    assert [branch.job.ticket for branch in scheduler.waiting] == [1, 2, 3, 0, *range(4, 20)]
 
 
 def test_sampling_settings_never_recompile(engine):

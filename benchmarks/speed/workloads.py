@@ -60,7 +60,6 @@ class Workloads:
             "judge_paper": partial(self.judge, "paper", solutions=4, steps=6),
             "judge_trace_first": partial(self.judge, "trace-first", solutions=4, steps=6),
             "judge_one": partial(self.judge, "paper", solutions=1, steps=8),
-            "judge_one_trace_first": partial(self.judge, "trace-first", solutions=1, steps=8),
         }
 
     def sft_flat(self) -> Workload:

@@ -17,7 +17,7 @@ class Job:
     context: tuple[int, ...]
     keys: list[bytes]  # of the context but its last token, which starts the decoding
     completions: list[Completion | None]
-    cached_pages: int = 0  # when it was queued
+    rank: int = 0  # in the queue
 
 
 @dataclass(eq=False)
@@ -51,10 +51,11 @@ class Scheduler:
         self.waiting: deque[Branch] = deque()
 
     def queue(self, job: Job, branches: list[Branch]) -> None:
-        """Those with most in the cache go first, before newcomers evict it; others in turn."""
-        job.cached_pages = max(len(replica.pool.find(job.keys)) for replica in self.replicas)
+        """What is in the cache goes before newcomers evict it, but only so far that none starve."""
+        cached_pages = max(len(replica.pool.find(job.keys)) for replica in self.replicas)
+        job.rank = job.ticket - cached_pages * self.slots * len(self.replicas)
         for branch in branches:
-            insort(self.waiting, branch, key=lambda branch: -branch.job.cached_pages)
+            insort(self.waiting, branch, key=lambda branch: branch.job.rank)
 
     def admit(self) -> None:
         while self.waiting and self._place(self.waiting[0]):

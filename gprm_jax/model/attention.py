@@ -27,7 +27,7 @@ def forest_attention(end_BT: jax.Array | None, mesh: Mesh, kernel: Kernel | None
         block = 128
         run = partial(splash_attention, interpret=not on_tpu)
     else:
-        # A CPU is fastest on blocks that stay in its cache; a GPU needs larger ones to be busy.
+        # Small blocks waste least on short rows; a GPU needs larger ones to be busy.
         block = 64 if platform(mesh) == "cpu" else 512
         run = partial(blockwise_attention, block=block)
 
