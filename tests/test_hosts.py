@@ -22,15 +22,23 @@ def assert_same_training(folder, expected, tolerance):
 
 
 def test_two_hosts_run_the_whole_pipeline_as_one_does(smoke_run, tmp_path):
-    run_job("run", "smoke", "--out", tmp_path)
-    assert_same_training(tmp_path / "sft", smoke_run / "sft", 1e-3)
-    assert_same_training(tmp_path / "grpo", smoke_run / "grpo", 1e-3)
-    two, one = (json.loads((run / "report.json").read_text()) for run in (tmp_path, smoke_run))
+    runs = on_two, on_one = tmp_path / "two", tmp_path / "one"
+    run_job("run", "smoke", "--out", on_two)
+    assert_same_training(on_two / "sft", smoke_run / "sft", 1e-3)
+    # The later stages start from the same weights: SFT's rounding adds up to other samples.
+    shutil.copytree(on_two, on_one)
+    for stage in ("mining", "grpo", "hf", "evaluation"):
+        shutil.rmtree(on_one / stage)
+    for marker in ("exported.json", "report.json"):
+        (on_one / marker).unlink()
+    gprm("run", "smoke", "--out", on_one)
+    assert_same_training(on_two / "grpo", on_one / "grpo", 1e-5)
+    two, one = (json.loads((run / "report.json").read_text()) for run in runs)
     assert two["mining"] == one["mining"]
     assert two["evaluation"] == one["evaluation"]
-    two, one = (load_file(run / "hf/model.safetensors") for run in (tmp_path, smoke_run))
+    two, one = (load_file(run / "hf/model.safetensors") for run in runs)
     for name in one:
-        np.testing.assert_allclose(two[name], one[name], atol=5e-3)
+        np.testing.assert_allclose(two[name], one[name], atol=5e-4)
 
 
 def test_a_host_without_work_keeps_pace_in_every_stage(smoke_run, tmp_path):
