@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
@@ -19,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from gprm_jax.errors import InputError
 from gprm_jax.model.attention import Attend, forest_attention
 from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.flax_nnx import nnx
 from gprm_jax.model.kept import FEED_FORWARD, PROJECTIONS, Kept
 from gprm_jax.model.matmul import multiply
 from gprm_jax.model.rope import Rotation, rotate, rotation_at
