@@ -115,5 +115,5 @@ def test_a_holder_that_loses_its_lease_ends(gcs, tmp_path):
 
     with holder(f"{ROOT}/other", lease_seconds=3) as job:
         gcs.fault = lambda *_: 503
-        assert job.wait() == 1
+        assert job.wait() == 75
         assert "could not be renewed" in job.stderr.read()

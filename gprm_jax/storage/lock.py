@@ -12,7 +12,7 @@ from typing import NoReturn
 import fsspec
 
 from gprm_jax.console import say, warn
-from gprm_jax.errors import GprmError, InputError
+from gprm_jax.errors import GprmError, InputError, Unavailable
 from gprm_jax.storage.files import Path, is_remote
 
 RENEW_SECONDS = 10.0
@@ -101,12 +101,13 @@ class _Lease:
             started = time.monotonic()
             with suppress(Exception):  # whatever failed is tried again while the lease lasts
                 if self._superseded():
-                    self._end_process("another job has taken it over")
+                    self._end_process(GprmError("another job has taken it over"))
                 token = uuid.uuid4().hex.encode()
                 self._bucket.pipe_file(self._path(self._number), token, timeout=self._patience())
                 self._expiry = started + LEASE_SECONDS
             if time.monotonic() > self._expiry:
-                self._end_process(f"its lease could not be renewed for {LEASE_SECONDS:g} s")
+                reason = f"its lease could not be renewed for {LEASE_SECONDS:g} s"
+                self._end_process(Unavailable(reason))
 
     def release(self) -> None:
         with suppress(Exception):  # the next job then has to wait, and no more
@@ -135,8 +136,8 @@ class _Lease:
     def _path(self, number: int) -> str:
         return f"{self._folder}/.lease/{number}"
 
-    def _end_process(self, reason: str) -> NoReturn:
+    def _end_process(self, reason: GprmError) -> NoReturn:
         try:
             say(f"Error: This job stops writing to {self._folder}, because {reason}.", style="red")
         finally:
-            os._exit(GprmError.exit_status)  # an exception would let saves under way go on
+            os._exit(reason.exit_status)  # an exception would let saves under way go on
