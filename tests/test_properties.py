@@ -5,7 +5,8 @@ import random
 import pytest
 
 from gprm_jax.judge.markers import find_verdict, make_inert
-from gprm_jax.judge.protocol import PRESETS, Protocol
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.protocol_changes import PRESETS
 from gprm_jax.judge.splitting import split_steps
 
 SENTENCES = [

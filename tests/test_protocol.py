@@ -6,7 +6,8 @@ from support import Scripted, shared
 
 from gprm_jax import InputError, Judge, Trace
 from gprm_jax.generate.generator import Completion
-from gprm_jax.judge.protocol import ANALYSES, Protocol, read_changes
+from gprm_jax.judge.protocol import ANALYSES, Protocol
+from gprm_jax.judge.protocol_changes import read_changes
 from gprm_jax.judge.splitting import split_steps
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import as_path

@@ -7,7 +7,8 @@ from gprm_jax.console import warn
 from gprm_jax.generate.engine import EngineSettings
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.opening import Model, added_tokens, open_model, sizes_that_fit, start
-from gprm_jax.judge.protocol import Protocol, read_changes
+from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.protocol_changes import read_changes
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.storage.files import PathLike

@@ -15,16 +15,8 @@ from gprm_jax.judge import markers
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
-from gprm_jax.settings import Settings, parse_yaml
-from gprm_jax.storage.files import (
-    FORMAT_VERSION,
-    PathLike,
-    as_path,
-    check_version,
-    read_text,
-    read_versioned,
-    versioned_json,
-)
+from gprm_jax.settings import Settings
+from gprm_jax.storage.files import read_versioned, versioned_json
 
 PROTOCOL_FILE = "gprm_protocol.json"
 
@@ -37,29 +29,6 @@ ANALYSES = {
     ),
     "self_check": ("Self-check:", "Do its own reasoning and arithmetic hold?"),
     "goal_alignment": ("Goal alignment:", "Does it work towards what the problem asks?"),
-}
-
-_R_PRM_ANALYSES = {
-    "Earlier steps:": "What have they established?",
-    "Aim:": "What does this step set out to do?",
-    "Inputs:": "Where does each value or fact that it uses come from?",
-    "Consistency:": "Does it agree with the problem and the earlier steps?",
-    "Calculation:": "Work it out again. Is the result the same?",
-}
-
-# What `--protocol NAME` changes.
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"layout": "paper"},
-    "trace-first": {"layout": "trace-first"},
-    "r-prm": {
-        "history": False,
-        "future": False,
-        "analyses": [{"heading": h, "question": q} for h, q in _R_PRM_ANALYSES.items()],
-        "verdict_heading": "Correct:",
-        "correct": "Yes",
-        "incorrect": "No",
-        "samples": 4,
-    },
 }
 
 Marker = Annotated[str, Field(pattern=r"^\S.*\S$")]
@@ -221,27 +190,6 @@ def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
     """Whether the chat template ends the prompt inside `<think>`, as thinking-only models' do."""
     ending = tokenizer.prompt_ids(request.messages, request.thinking)[-4:]
     return markers.ends_in_thought(tokenizer.decode(ending))
-
-
-def read_changes(choice: PathLike | Mapping[str, Any] | None) -> dict[str, Any]:
-    """The keys that `choice` sets: a preset's name, a YAML or JSON file, or a `.jinja` template."""
-    if choice is None or isinstance(choice, Mapping):
-        return dict(choice or {})
-    if isinstance(choice, str) and choice in PRESETS:
-        return dict(PRESETS[choice])
-    path = as_path(choice)
-    if not path.exists():
-        raise InputError(
-            f"The protocol {choice} is neither a file nor one of {', '.join(PRESETS)}."
-        )
-    if path.suffix in (".jinja", ".j2", ".txt"):
-        return {"template": read_text(path)}
-    changes = parse_yaml(read_text(path), str(path))
-    if not isinstance(changes, dict):
-        raise InputError(f"{path} must map protocol keys to values.")
-    check_version(changes.pop("format_version", FORMAT_VERSION), path)
-    changes.pop("assumed", None)
-    return changes
 
 
 @cache
