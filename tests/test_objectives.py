@@ -41,7 +41,8 @@ def learner_of(model, loss=sft_loss, sizes=None, dtype="float32", kernel=None, *
     given = {"steps": 2, "batch_size": 1, "learning_rate": 1e-2, "row_length": 128} | settings
     chosen = GrpoSettings(**given)
     vocabulary = model.tokenizer.size if isinstance(loss, GrpoLoss) else model.config.vocab_size
-    programs = Programs(model.config, mesh, dtype, loss, vocabulary, chosen.remat, kernel)
+    kept = () if chosen.remat else None
+    programs = Programs(model.config, mesh, dtype, loss, vocabulary, kept, kernel)
     return Learner(programs, chosen, model.read_weights(mesh, "float32"), {})
 
 

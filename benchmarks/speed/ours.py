@@ -35,7 +35,8 @@ def learner_for(
 ) -> Learner:
     config = model.config
     mesh = training_mesh(MeshSettings(), config)
-    programs = Programs(config, mesh, work["dtype"], loss, config.vocab_size, work["remat"])
+    kept = () if work["remat"] else None
+    programs = Programs(config, mesh, work["dtype"], loss, config.vocab_size, kept)
     return Learner(programs, settings, model.read_weights(mesh, "float32"), {})
 
 

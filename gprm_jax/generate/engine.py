@@ -3,12 +3,11 @@
 import itertools
 import math
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from pydantic import PositiveInt
 
@@ -18,7 +17,7 @@ from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate import programs
 from gprm_jax.generate.generator import Completion, Request, Usage
 from gprm_jax.generate.pages import prefix_keys
-from gprm_jax.generate.sampling import Sampling
+from gprm_jax.generate.rows import STEPS_PER_DISPATCH, by_row, empty_chunks, empty_slots, fill_slot
 from gprm_jax.generate.scheduler import NO_FORK, Branch, Job, Scheduler
 from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.decoding_copy import move_to_decoding
@@ -28,8 +27,6 @@ from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.settings import Settings
 
 T = TypeVar("T")
-
-STEPS_PER_DISPATCH = 8
 
 
 class EngineSettings(Settings):
@@ -63,7 +60,6 @@ class EngineSettings(Settings):
 
 class Engine:
     def __init__(self, model: Decoder, tokenizer: ChatTokenizer, settings: EngineSettings) -> None:
-        keep_compiled_programs()
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
         self._replicas = model.mesh.shape["data"]
         self.max_length = min(model.config.context_length, settings.cache_tokens)
@@ -82,6 +78,7 @@ class Engine:
         cls, stored: StoredModel, dtype: str, settings: EngineSettings, mesh: Mesh | None = None
     ) -> Self:
         """An engine on this host's devices. With a job's `mesh`, each host reads only its share."""
+        keep_compiled_programs()
         mesh = mesh or decoding_mesh(stored.config)
         dtype, tokenizer = compute_dtype(dtype, mesh), stored.tokenizer
         weights = stored.read_weights(mesh, dtype)
@@ -150,8 +147,8 @@ class Engine:
         few, many = self.settings.prefill_rows
         # Two small calls cost less than a half-empty large one.
         taken = few if all(len(replica.unfilled) <= 2 * few for replica in replicas) else many
-        rows, places = _layout([replica.unfilled[:taken] for replica in replicas], [taken])
-        chunks = empty_chunks(rows, size, self._table_width)
+        places = by_row([replica.unfilled[:taken] for replica in replicas], taken)
+        chunks = empty_chunks(taken * len(replicas), size, self._table_width)
         for row, (branch, page) in places.items():
             tokens = branch.job.context[:-1][page * size : (page + 1) * size]
             chunks.token[row, : len(tokens)] = tokens
@@ -163,11 +160,13 @@ class Engine:
         self._cache = programs.prefill(self.model, self._cache, self._to_devices(chunks))
 
     def _decode(self) -> None:
-        replicas, sizes = self._scheduler.replicas, self.settings.decode_rows
-        rows, places = _layout([replica.running for replica in replicas], sizes)
-        slots = empty_slots(rows, self._table_width)
+        replicas = self._scheduler.replicas
+        busiest = max(len(replica.running) for replica in replicas)
+        rows = min(rows for rows in self.settings.decode_rows if rows >= busiest)
+        places = by_row([replica.running for replica in replicas], rows)
+        slots = empty_slots(rows * len(replicas), self._table_width)
         for row, branch in places.items():
-            _fill_slot(slots, row, branch)
+            fill_slot(slots, row, branch)
             branch.fork = NO_FORK
         words = self.tokenizer
         self._cache, *produced = programs.decode(
@@ -179,7 +178,7 @@ class Engine:
             branch.ids += new
             branch.logprobs += logprobs[row][: len(new)]
             if completion := self._completion(branch):
-                self._scheduler.retire(replicas[row * len(replicas) // rows], branch)
+                self._scheduler.retire(replicas[row // rows], branch)
                 job = branch.job
                 job.completions[branch.index] = completion
                 if all(job.completions):
@@ -206,58 +205,3 @@ class Engine:
 
     def _to_devices(self, rows: T) -> T:
         return jax.device_put(rows, sharding(self.model.mesh, "B"))
-
-
-def empty_chunks(rows: int, page_size: int, table_width: int) -> programs.Chunks:
-    shapes = [(rows, page_size), rows, (rows, table_width)]
-    return programs.Chunks(*(np.zeros(shape, np.int32) for shape in shapes))
-
-
-def empty_slots(rows: int, table_width: int) -> programs.Slots:
-    def integers(*shape: int) -> np.ndarray:
-        return np.zeros((rows, *shape), np.int32)
-
-    sampling = Sampling(
-        seed=np.zeros((rows, 2), np.uint32),
-        sample=integers(),
-        temperature=np.zeros(rows, np.float32),
-        top_k=integers(),
-        top_p=np.ones(rows, np.float32),
-    )
-    return programs.Slots(
-        token=integers(),
-        position=integers(),
-        remaining=integers(),
-        table=integers(table_width),
-        fork=integers(2),
-        forced=integers(STEPS_PER_DISPATCH) - 1,
-        sampling=sampling,
-    )
-
-
-def _fill_slot(slots: programs.Slots, row: int, branch: Branch) -> None:
-    request, context, done = branch.job.request, branch.job.context, len(branch.ids)
-    slots.token[row] = (branch.ids or context)[-1]
-    slots.position[row] = len(context) + done - 1
-    slots.remaining[row] = branch.limit - done
-    slots.table[row, : len(branch.table)] = branch.table
-    slots.fork[row] = branch.fork
-    if forced := branch.forced[done : done + STEPS_PER_DISPATCH]:
-        slots.forced[row, : len(forced)] = forced
-        return  # scored as greedy tokens are: at temperature 1
-    slots.sampling.seed[row] = divmod(request.seed % 2**64, 2**32)
-    slots.sampling.sample[row] = branch.index
-    slots.sampling.temperature[row] = request.temperature
-    slots.sampling.top_k[row] = request.top_k
-    slots.sampling.top_p[row] = request.top_p
-
-
-def _layout(per_replica: Sequence[Sequence[T]], sizes: Sequence[int]) -> tuple[int, dict[int, T]]:
-    """The fewest rows with one of `sizes` for each replica, and the item in each used row."""
-    size = min(size for size in sizes if size >= max(map(len, per_replica)))
-    places = {
-        replica * size + row: item
-        for replica, items in enumerate(per_replica)
-        for row, item in enumerate(items)
-    }
-    return size * len(per_replica), places

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
+from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.console import say
 from gprm_jax.data.datasets import Record, labelled_steps
 from gprm_jax.errors import InputError
@@ -103,6 +104,7 @@ class Training:
         vocab_size: int,
         stage: Stage,
     ) -> Learner:
+        keep_compiled_programs()
         mesh, config = self.mesh, start.config.with_lora(self.recipe.lora)
         frozen: Weights = self.base.read_weights(mesh, self.dtype) if config.lora else {}
         if not config.lora:
@@ -116,8 +118,9 @@ class Training:
         kept = keep_what_fits(sizer, stage, settings, chip_bytes(mesh))
         if kept:
             say(f"Memory allows keeping {', '.join(kept)}. If it runs out, set remat=all.")
-        remat = bool(settings.remat)
-        programs = Programs(config, mesh, self.dtype, loss, vocab_size, remat, kept=kept)
+        programs = Programs(
+            config, mesh, self.dtype, loss, vocab_size, kept if settings.remat else None
+        )
         return Learner(programs, settings, trainable, frozen)
 
     def _start_folder(self, start: StoredModel, stage: str, out: Path) -> None:

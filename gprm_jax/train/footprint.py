@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gprm_jax.generate import programs as engine_programs
-from gprm_jax.generate.engine import EngineSettings, empty_chunks, empty_slots
+from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.rows import empty_chunks, empty_slots
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.decoding_copy import automatic, copy_program, decodes_in_place
@@ -112,8 +113,9 @@ class Footprints:
             Forest(*[_shape(shape, "int32", mesh, "BT")] * len(Forest._fields)),
             dict.fromkeys(values, _shape(shape, "float32", mesh, "BT")),
         )
-        vocab_size, remat = self.vocab_size or self.config.vocab_size, bool(settings.remat)
-        real = Programs(self.config, mesh, self.dtype, loss, vocab_size, remat, kept=self.kept)
+        vocab_size = self.vocab_size or self.config.vocab_size
+        kept = self.kept if settings.remat else None
+        real = Programs(self.config, mesh, self.dtype, loss, vocab_size, kept)
         adam = jax.eval_shape(start_adam, trainable)._replace(mu=trainable, nu=trainable)
         programs = {
             "gradient": _lower(

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 
 from gprm_jax import hosts
-from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.model.forest import Example, Forest, empty_forest, pack
 from gprm_jax.model.sharding import sharding
 from gprm_jax.model.weights import Weights
@@ -38,7 +37,6 @@ class Learner:
     def __init__(
         self, programs: Programs, settings: TrainSettings, trainable: Weights, frozen: Weights
     ) -> None:
-        keep_compiled_programs()
         self.programs, self.settings, self.mesh = programs, settings, programs.mesh
         self.trainable, self.frozen = trainable, frozen
         self.max_length = min(settings.row_length, programs.config.context_length)

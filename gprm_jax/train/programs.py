@@ -44,17 +44,15 @@ class Programs:
     dtype: str
     loss: TokenLoss
     vocab_size: int
-    remat: bool = True
+    kept: Kept | None = ()  # the rest of each layer is recomputed; with None, nothing is
     kernel: Kernel | None = None
-    kept: Kept = ()  # what `remat` does not recompute
 
     @partial(jax.jit, static_argnums=0)
     def logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
         model = Decoder(self.config, weights, self.mesh, self.dtype)
         attend = forest_attention(forest.end, self.mesh, self.kernel)
-        kept = self.kept if self.remat else None
         with matmul_precision(self.dtype):
-            hidden_BTD = model.scanned(forest.token, forest.position, attend, kept)
+            hidden_BTD = model.scanned(forest.token, forest.position, attend, self.kept)
             return completion_logprobs(hidden_BTD, model.head(), forest, self.vocab_size)
 
     @partial(jax.jit, static_argnums=0)

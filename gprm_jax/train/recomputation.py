@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.model.kept import Kept, kept_widths
 from gprm_jax.train.footprint import Footprint, Footprints, scratch_bytes
 from gprm_jax.train.settings import TrainSettings
@@ -28,7 +27,6 @@ def keep_what_fits(sizer: Footprints, stage: Stage, settings: TrainSettings, chi
     """The most activations with which the stage's compiled gradient fits `chip` bytes."""
     if settings.remat is not True or not chip:
         return ()
-    keep_compiled_programs()
     room = _USABLE_SHARE * chip - sum(stage(sizer, settings).resident.values())
     tokens = settings.rows_per_device * settings.row_length
     column = tokens * sizer.config.num_hidden_layers * np.dtype(sizer.dtype).itemsize
