@@ -86,6 +86,35 @@ def test_ctrl_c_exits_cleanly_and_keeps_what_was_judged(smoke_run, tmp_path):
     assert 0 < len(read_lines(out)) < 8000
 
 
+INTERRUPTED = """
+import signal, sys, time
+from gprm_jax import cli
+
+class Collected:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+def swallowed():
+    Collected()
+    time.sleep(60)
+
+def disguised():
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        raise ImportError("while initializing the extension") from None
+
+cli.app.command()(swallowed), cli.app.command()(disguised)
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("how", ["swallowed", "disguised"])
+def test_ctrl_c_exits_cleanly_whatever_a_library_makes_of_it(how):
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED, how], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (130, "")
+
+
 @pytest.mark.parametrize(
     ("reply", "advice"),
     [
