@@ -4,6 +4,8 @@ import pytest
 from support import error_of, gprm, read_lines, write_lines
 
 from gprm_jax.data import arithmetic
+from gprm_jax.storage.files import as_path
+from gprm_jax.storage.lock import exclusive_file
 
 ROWS = [
     {"id": trace.id, "problem": trace.problem, "steps": trace.steps}
@@ -46,6 +48,14 @@ def test_a_rerun_resumes_and_never_mixes_or_overwrites(smoke_run, traces, tmp_pa
     assert "another model" in error_of("judge", traces, "--model", smoke_run / "sft", "--out", out)
     assert "is the input" in error_of(*command, traces)
     assert read_lines(traces) == json.loads(json.dumps(ROWS))
+
+
+def test_a_second_job_on_one_output_is_refused(smoke_run, traces, tmp_path):
+    command = ["judge", traces, "--model", smoke_run, "--out"]
+    with exclusive_file(as_path(tmp_path / "out")):
+        assert "Another job" in error_of(*command, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [traces]
+    assert "Only the input" in error_of(*command, "-")
 
 
 def test_show_prompt(tiny_folder, traces):

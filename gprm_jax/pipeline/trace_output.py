@@ -1,6 +1,5 @@
 """The file that a `gprm data` command writes: whole or not at all, and never over other work."""
 
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from gprm_jax.data.sources import Source
 from gprm_jax.errors import InputError
 from gprm_jax.judge.trace import Trace
 from gprm_jax.storage.files import Path, file_digest, read_versioned, remove, write_versioned
+from gprm_jax.storage.lock import exclusive_file
 from gprm_jax.storage.results import json_line, meta_file, require_output_file
 
 
@@ -27,14 +27,7 @@ class TraceOutput:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Two jobs would pay for the same calls, and write into one draft."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self._draft, "a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another job is writing {self.path}.") from None
-            except OSError:  # some network file systems have no locks
-                pass
+        with exclusive_file(self.path):
             try:
                 yield
             finally:

@@ -1,4 +1,4 @@
-"""One job at a time in a folder: a file lock on disk, and a lease in a bucket."""
+"""One job at a time in a folder or file: a lock on disk, and a lease in a bucket."""
 
 import fcntl
 import os
@@ -13,7 +13,7 @@ import fsspec
 
 from gprm_jax.console import say, warn
 from gprm_jax.errors import GprmError, InputError, Unavailable
-from gprm_jax.storage.files import Path, is_remote
+from gprm_jax.storage.files import Path, is_remote, remove
 
 RENEW_SECONDS = 10.0
 LEASE_SECONDS = 90.0
@@ -23,28 +23,40 @@ _RELEASED = b"released"
 
 def exclusive(folder: Path) -> AbstractContextManager[None]:
     """Hold `folder`, or raise InputError if a live job does. Only the leader enters this."""
-    return _lease(folder) if is_remote(folder) else _file_lock(folder)
-
-
-def _in_use(folder: Path) -> InputError:
-    return InputError(f"Another job is using {folder}. Stop it first, or choose another --out.")
+    return _lease(folder) if is_remote(folder) else _file_lock(folder / ".lock", folder)
 
 
 @contextmanager
-def _file_lock(folder: Path) -> Iterator[None]:
+def exclusive_file(out: Path) -> Iterator[None]:
+    """As `exclusive`, for a local file, beside which nothing stays behind."""
+    lock = out.parent / f".{out.name}.lock"
+    with _file_lock(lock, out):
+        try:
+            yield
+        finally:
+            remove(lock)
+
+
+def _in_use(path: Path) -> InputError:
+    return InputError(f"Another job is using {path}. Stop it first, or choose another --out.")
+
+
+@contextmanager
+def _file_lock(lock: Path, guarded: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Never removed: two jobs could then lock two files of one name.
-            file = stack.enter_context(open(folder / ".lock", "a"))
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(open(lock, "a"))
         except OSError as error:
-            raise InputError(f"{folder} cannot be written to: {error}.") from None
+            raise InputError(f"{guarded} cannot be written to: {error}.") from None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _in_use(folder) from None
+            raise _in_use(guarded) from None
         except OSError:  # some network file systems
-            warn(f"{folder} does not support locks. Make sure that no other job uses it.")
+            warn(f"{guarded} does not support locks. Make sure that no other job uses it.")
+        if not os.fstat(file.fileno()).st_nlink:  # its last holder has just removed it
+            raise _in_use(guarded)
         yield
 
 

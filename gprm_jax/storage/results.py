@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from gprm_jax.console import progress, say
 from gprm_jax.errors import InputError
 from gprm_jax.storage.files import Path, is_remote, read_versioned, remove, write_versioned
+from gprm_jax.storage.lock import exclusive_file
 
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -23,6 +24,8 @@ def meta_file(out: Path) -> Path:
 
 
 def require_output_file(out: Path) -> None:
+    if out.name == "-":
+        raise InputError("--out must name a file. Only the input can be -.")
     if is_remote(out) or out.is_dir():
         raise InputError(f"--out must be a file on this machine, not {out}.")
 
@@ -61,19 +64,22 @@ class ResultFile:
         work: Callable[[Iterable[T]], Iterator[Result]],
     ) -> Iterator[Result]:
         """Do the items that have no result, or one with an "error". Returns all their results."""
-        self._merge_retried()
-        total, done = sum(1 for _ in items()), sum(1 for _ in self)
-        failed = {place for place, result in enumerate(islice(self, total)) if "error" in result}
-        write_versioned(meta_file(self.path), self._origin)
-        if done:
-            say(f"{self.path} already holds {done - len(failed)} results.")
-        if done < total:
-            _append(self.path, work(islice(items(), done, None)), title, done, total)
-        if failed:
-            again = work(item for place, item in enumerate(items()) if place in failed)
-            placed = zip(sorted(failed), again, strict=True)
-            _append(self._retried, placed, f"{title} again", 0, len(failed))
+        with exclusive_file(self.path):
             self._merge_retried()
+            total, done = sum(1 for _ in items()), sum(1 for _ in self)
+            failed = {
+                place for place, result in enumerate(islice(self, total)) if "error" in result
+            }
+            write_versioned(meta_file(self.path), self._origin)
+            if done:
+                say(f"{self.path} already holds {done - len(failed)} results.")
+            if done < total:
+                _append(self.path, work(islice(items(), done, None)), title, done, total)
+            if failed:
+                again = work(item for place, item in enumerate(items()) if place in failed)
+                placed = zip(sorted(failed), again, strict=True)
+                _append(self._retried, placed, f"{title} again", 0, len(failed))
+                self._merge_retried()
         return islice(self, total)
 
     def _merge_retried(self) -> None:
