@@ -26,3 +26,10 @@ class Preempted(GprmError):
 
     def __init__(self) -> None:
         super().__init__("Stopped on SIGTERM with the work saved. The same command resumes.")
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether a bucket's client failed for a reason that may pass."""
+    status = str(getattr(error, "code", ""))
+    is_unreachable = isinstance(error, TimeoutError) or type(error).__module__.startswith("aiohttp")
+    return is_unreachable or status in ("408", "429") or status.startswith("5")

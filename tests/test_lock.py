@@ -7,7 +7,7 @@ import threading
 import pytest
 from fake_gcs import ROOT, isolated
 
-from gprm_jax.errors import InputError
+from gprm_jax.errors import InputError, Unavailable
 from gprm_jax.storage import lock
 from gprm_jax.storage.files import as_path
 
@@ -102,6 +102,9 @@ def test_one_of_two_simultaneous_jobs_gets_the_lease(gcs, tmp_path):
         take("gs://missing/run")
     gcs.fault = lambda *_: 401
     with pytest.raises(InputError, match=r"401.*credentials"):
+        take(RUN)
+    gcs.fault = lambda *_: 503
+    with pytest.raises(Unavailable, match="503"):
         take(RUN)
 
 

@@ -9,7 +9,7 @@ from gprm_jax.cli import conversion, data, evaluation, judging, search, training
 from gprm_jax.cli.interrupts import ending_on_ctrl_c
 from gprm_jax.cli.options import group
 from gprm_jax.console import say
-from gprm_jax.errors import GprmError, Unavailable
+from gprm_jax.errors import GprmError, Unavailable, is_outage
 
 app = group("Train and run GPRM, a generative process reward model.")
 for commands in (training, judging, evaluation, search, conversion):
@@ -28,8 +28,9 @@ def main() -> None:
         _fail(str(error), error.exit_status)
     except Exception as error:
         library, first_line = type(error).__module__, str(error).partition("\n")[0]
-        if isinstance(error, OSError) or library.startswith(("gcsfs", "google.auth")):
-            _fail(f"A file could not be read or written: {error}", 1)
+        if isinstance(error, OSError) or library.startswith(("gcsfs", "aiohttp", "google.auth")):
+            status = Unavailable.exit_status if is_outage(error) else 1
+            _fail(f"A file could not be read or written: {error}", status)
         elif "RESOURCE_EXHAUSTED" in first_line:
             _fail(f"The device ran out of memory. {first_line}", 1)
         elif (

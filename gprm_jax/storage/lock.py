@@ -12,7 +12,7 @@ from typing import NoReturn
 import fsspec
 
 from gprm_jax.console import say, warn
-from gprm_jax.errors import GprmError, InputError, Unavailable
+from gprm_jax.errors import GprmError, InputError, Unavailable, is_outage
 from gprm_jax.storage.files import Path, is_remote, remove
 
 RENEW_SECONDS = 10.0
@@ -68,6 +68,8 @@ def _lease(folder: Path) -> Iterator[None]:
     except GprmError:
         raise
     except Exception as error:  # gcsfs passes on the errors of its HTTP and auth libraries
+        if is_outage(error):
+            raise Unavailable(f"{folder} could not be reached ({error!r}). Try again.") from None
         reason = "no such bucket" if isinstance(error, FileNotFoundError) else str(error)
         raise InputError(
             f"{folder} cannot be written to ({' '.join(reason.split())}). "
