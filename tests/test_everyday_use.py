@@ -11,7 +11,7 @@ from fake_endpoint import serving
 from processes import Job
 from support import engine_of, gprm, mesh_of, read_lines, write_lines
 
-from gprm_jax import GprmError, Judge
+from gprm_jax import GprmError, InputError, Judge, best_of_n
 from gprm_jax.data import arithmetic
 from gprm_jax.generate import memory
 from gprm_jax.generate.engine import EngineSettings
@@ -46,6 +46,14 @@ def test_a_reward_is_the_weakest_step_and_a_failure_is_none(judge, capsys):
     rewards = judge.reward(prompts=[problem, chat, chat, chat], completions=completions, other=1)
     assert rewards == [pytest.approx(weakest), pytest.approx(weakest), 0, None]
     assert "gets no reward: Too long" in capsys.readouterr().err
+    for neither in (["a step"], None):
+        with pytest.raises(InputError, match="chat messages"):
+            judge.reward([problem], [neither])
+
+
+def test_an_empty_solution_ranks_last(judge):
+    ranked = best_of_n(judge, TRACES[0].problem, ["", TRACES[0].steps, []])
+    assert [candidate.steps for candidate in ranked] == [TRACES[0].steps, (), ()]
 
 
 def test_trl_trains_on_the_reward(judge, smoke_run, tmp_path):

@@ -3,12 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gprm_jax.errors import InputError
+
 Chat = str | Sequence[Mapping[str, Any]]
 
 
 def chat_text(chat: Chat) -> str:
     """Of a prompt or a completion. A system message may state part of the task, so it stays."""
-    return (chat if isinstance(chat, str) else "\n".join(map(message_text, chat))).strip()
+    if isinstance(chat, str):
+        return chat.strip()
+    if not (isinstance(chat, Sequence) and all(isinstance(each, Mapping) for each in chat)):
+        raise InputError(f"Expected a text or a list of chat messages, got {chat!r:.60}.")
+    return "\n".join(map(message_text, chat)).strip()
 
 
 def message_text(message: Mapping[str, Any]) -> str:

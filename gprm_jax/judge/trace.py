@@ -11,6 +11,8 @@ from gprm_jax.judge.splitting import split_steps
 MOST_STEPS = 2000
 NOTES = ("source", "error_kind", "labelled_by", "analysed_by")
 
+_NOT_STEPS = "'steps' must be a list of texts, or one text, and not be empty."
+
 
 @dataclass(frozen=True, init=False)
 class Trace:
@@ -41,13 +43,9 @@ class Trace:
         labelled_by: str | None = None,
         analysed_by: str | None = None,
     ) -> None:
-        steps = split_steps(steps) if isinstance(steps, str) else steps
-        if not is_text(problem) or not problem.strip():
-            raise InputError("'problem' must be text that is not empty.")
-        if not isinstance(steps, Sequence) or not steps or not all(map(is_text, steps)):
-            raise InputError("'steps' must be a list of texts, or one text, and not be empty.")
-        if len(steps) > MOST_STEPS:
-            raise InputError(f"A solution may have {MOST_STEPS:,} steps, not {len(steps):,}.")
+        problem, steps = checked_problem(problem), checked_steps(steps)
+        if not steps:
+            raise InputError(_NOT_STEPS)
         notes = dict(zip(NOTES, (source, error_kind, labelled_by, analysed_by), strict=True))
         for name, value in [("id", id), *notes.items()]:
             if not (is_text(value) or (value is None and name != "id")):
@@ -62,7 +60,7 @@ class Trace:
             raise InputError("'targets' must list the 0-based indices of labelled steps.")
         vars(self).update(
             problem=problem,
-            steps=tuple(steps),
+            steps=steps,
             id=id,
             labels=known,
             analyses=_per_step("analyses", analyses, len(steps), str, "text"),
@@ -92,6 +90,22 @@ class Trace:
         optional = {name: row.get(name) for name in ("labels", "analyses", "targets", *NOTES)}
         name = "" if row.get("id") is None else str(row["id"])
         return cls(row["problem"], row["steps"], id=name, **optional)
+
+
+def checked_problem(problem: Any) -> str:
+    if not is_text(problem) or not problem.strip():
+        raise InputError("'problem' must be text that is not empty.")
+    return problem
+
+
+def checked_steps(solution: Any) -> tuple[str, ...]:
+    """Of a text or a list. An empty solution has none."""
+    steps = split_steps(solution) if isinstance(solution, str) else solution
+    if not isinstance(steps, Sequence) or not all(map(is_text, steps)):
+        raise InputError(_NOT_STEPS)
+    if len(steps) > MOST_STEPS:
+        raise InputError(f"A solution may have {MOST_STEPS:,} steps, not {len(steps):,}.")
+    return tuple(steps)
 
 
 def trained_steps(trace: Trace) -> Sequence[int]:

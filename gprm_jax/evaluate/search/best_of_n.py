@@ -9,7 +9,7 @@ from gprm_jax.generate.tasks import Task, run_tasks, together
 from gprm_jax.judge.judge import Judge
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.splitting import split_steps
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import Trace, checked_problem, checked_steps
 
 
 def best_of_n(
@@ -25,13 +25,14 @@ def best_of_n(
     `combine` makes one score of a solution's steps: "min", "product", "mean" or "last".
     """
     Candidate(()).score(combine)  # a mistyped name is refused before the work
+    checked_problem(problem)
     if isinstance(solutions, Policy):
         writer = solutions._writer
-        [candidates] = run_tasks(writer.generator, [sample(writer, Trace(problem, "?").problem, n)])
+        [candidates] = run_tasks(writer.generator, [sample(writer, problem, n)])
     elif isinstance(solutions, str) or not solutions:
         raise InputError("Give a Policy, or a list of solutions.")
     else:
-        candidates = [Candidate(Trace(problem, steps).steps) for steps in solutions]
+        candidates = [Candidate(checked_steps(steps)) for steps in solutions]
     [left] = run_tasks(judge._judging.generator, [judge_all(judge._judging, problem, candidates)])
     return [left.pop(best_place(left, combine)) for _ in candidates]
 

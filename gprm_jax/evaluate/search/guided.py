@@ -12,7 +12,7 @@ from gprm_jax.generate.tasks import Task, results_or_errors, together
 from gprm_jax.judge.judge import Judge
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import Trace, checked_problem
 
 
 class GuidedSettings(NamedTuple):
@@ -47,7 +47,7 @@ def guided_search(
     """
     if min(n, max_steps) < 1:
         raise InputError("n and max_steps must be positive.")
-    settings, problems = GuidedSettings(n, look_ahead, max_steps), [Trace(problem, "?").problem]
+    settings, problems = GuidedSettings(n, look_ahead, max_steps), [checked_problem(problem)]
     [found] = search_all(judge._judging, policy._writer, problems, settings)
     if isinstance(found, GprmError):
         raise found

@@ -12,8 +12,7 @@ from gprm_jax.data.sources import Source
 from gprm_jax.data.tables import file_rows
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.search.answers import final_answer, last_boxed
-from gprm_jax.judge.splitting import split_steps
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import checked_problem, checked_steps
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def read_problems(source: Source) -> Iterator[Problem]:
                 number = _first(fields, "id", "idx")
                 name_of_row = str(index if number is None else number)
                 yield Problem(
-                    name_of_row, name, Trace(text, "?").problem, _gold(fields), _sampled(fields)
+                    name_of_row, name, checked_problem(text), _gold(fields), _sampled(fields)
                 )
             except (ValueError, TypeError, KeyError, IndexError) as error:
                 reason = (
@@ -111,8 +110,7 @@ def _sampled(row: Fields) -> tuple[Sampled, ...]:
 
 
 def _steps(solution: Any) -> tuple[str, ...]:
-    steps = split_steps(solution) if isinstance(solution, str) else solution
-    return Trace("?", steps).steps if steps else ()
+    return checked_steps(solution or ())
 
 
 def _flag(value: Any) -> bool | None:
