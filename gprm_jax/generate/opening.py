@@ -25,6 +25,13 @@ def added_tokens(model: Model) -> tuple[str, ...]:
     return model.tokenizer.added_tokens if isinstance(model, StoredModel) else ()
 
 
+def resolved_dtype(model: Model, dtype: str) -> str:
+    """What "auto" means here: results from a CPU and from a TPU must not share a file."""
+    return (
+        dtype if isinstance(model, Address) else compute_dtype(dtype, decoding_mesh(model.config))
+    )
+
+
 def sizes_that_fit(model: Model, dtype: str, sizes: EngineSettings) -> EngineSettings:
     if isinstance(model, Address):
         return sizes

@@ -6,7 +6,14 @@ from typing import Any
 from gprm_jax.console import warn
 from gprm_jax.generate.engine import EngineSettings
 from gprm_jax.generate.generator import Generator
-from gprm_jax.generate.opening import Model, added_tokens, open_model, sizes_that_fit, start
+from gprm_jax.generate.opening import (
+    Model,
+    added_tokens,
+    open_model,
+    resolved_dtype,
+    sizes_that_fit,
+    start,
+)
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.protocol_changes import read_changes
 from gprm_jax.judge.trace import Trace
@@ -38,7 +45,7 @@ class JudgeChoice:
         # A fingerprint downloads the weights, which is in vain if they do not fit.
         self.sizes = sizes_that_fit(self.model, self.dtype, self.sizes)
         made_with = {"model": self.model.fingerprint(), "protocol": self.protocol.model_dump()}
-        return made_with | {"seed": self.seed, "dtype": self.dtype}
+        return made_with | {"seed": self.seed, "dtype": resolved_dtype(self.model, self.dtype)}
 
     def first_prompt(self, trace: Trace) -> str:
         messages = self.protocol.messages(trace, 0, [], added_tokens(self.model))
