@@ -103,6 +103,8 @@ USER, ANSWER = {"role": "user", "content": "p"}, {"role": "assistant", "content"
     "row",
     [
         {"Messages": [USER, ANSWER]},
+        {"messages": [USER, ANSWER, {"role": "user", "content": "Thanks"}]},
+        {"question": "p", "solution": "a\nb", "targets": ["42"], "label": "algebra, hard"},
         {"prompt": [USER], "completion": [ANSWER]},
         {"prompt": json.dumps([USER]), "completion": repr([ANSWER])},
         {"problem": "p", "steps": "['a'\n 'b']"},  # NumPy's, which Python reads as one text
@@ -135,6 +137,28 @@ def test_a_bad_row_is_named_by_its_line_and_the_others_are_read(tmp_path, line, 
     first, bad, last = rows_of(tmp_path, content)
     assert (first.steps, last.labels) == (("a", "b"), (True,))
     assert "line 4" in bad.error and cause in bad.error
+
+
+def test_further_columns_of_a_table(tmp_path):
+    [trace] = rows_of(tmp_path, 'question,solution,Label,targets\np,"a\nb","1,0",[1]\n')
+    assert (trace.labels, trace.targets) == ((True, False), (1,))
+    [trace] = rows_of(tmp_path, json.dumps({"problem": "p", "steps": "a", "source": {"book": 3}}))
+    assert trace.source == '{"book": 3}'
+    counted = "question,steps,solution\np,2,a\n"
+    assert "'steps' is a number" in rows_of(tmp_path, counted)[0].error
+    assert rows_of(tmp_path, counted, steps="solution")[0].steps == ("a",)
+    assert "spare one" in rows_of(tmp_path, "question,solution\np,a,\n")[0].error
+
+
+def test_a_list_on_the_first_line_is_one_bad_row(tmp_path):
+    bad, good = rows_of(tmp_path, '[1, 2]\n{"problem": "p", "steps": "a"}\n')
+    assert "line 1" in bad.error and good.steps == ("a",)
+
+
+def test_a_file_without_one_readable_row_is_bad_input(tmp_path):
+    (file := tmp_path / "file").write_text("question,solution\np,a\n")
+    done = gprm("data", "convert", file, "--steps-column", "x", "--out", tmp_path / "o", status=2)
+    assert "no column 'x'" in done.stderr
 
 
 def test_columns_that_are_unknown_or_ambiguous_are_named_by_flags(tmp_path):

@@ -42,6 +42,13 @@ def _parsed(text: str) -> Any:
         return ast.literal_eval(text)
 
 
+def read_indices(value: Any) -> Any:
+    """The whole numbers that a text lists, or else the value itself."""
+    if isinstance(value, str) and re.fullmatch(r"\[?[\s,]*+(\d{1,9}+[\s,]*+)*+\]?", value):
+        return list(map(int, re.findall(r"\d{1,9}", value)))
+    return value
+
+
 def read_labels(value: Any) -> Any:
     """From booleans, 1/0, 1/-1 or +/-; in a list, or in one text."""
     if isinstance(value, str):

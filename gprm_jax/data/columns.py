@@ -14,7 +14,7 @@ USUAL_NAMES = {
     "problem": ("problem", "question", "prompt"),
     "steps": ("steps", "solution", "response", "completions", "completion"),
 }
-_OURS = ("id", "labels", "analyses", "targets", "messages", *NOTES)
+_OURS = ("id", "labels", "label", "analyses", "targets", "messages", *NOTES)
 _PUBLISHERS = ("answer", "generated_solution")
 _KNOWN = {*_OURS, *_PUBLISHERS, *USUAL_NAMES["problem"], *USUAL_NAMES["steps"]}
 
@@ -43,6 +43,8 @@ class Columns:
             if key in fields and fields[key] != value:
                 raise InputError(f"two columns are named {key!r}, in different letter case.")
             fields[key] = value
+        if not self.steps:
+            _refuse_a_count_as_steps(fields)
         chosen = {}
         for field, name in self.given.items():
             if _folded(name) not in fields:
@@ -70,6 +72,14 @@ def usual_field(row: Fields, field: str) -> Any:
         f"{field!r} is missing; the columns are {list(row)[:20]}. "
         f"Call one {', '.join(names[:2])} or {names[2]}, or name it with --{field}-column."
     )
+
+
+def _refuse_a_count_as_steps(row: Fields) -> None:
+    steps, others = row.get("steps"), [name for name in USUAL_NAMES["steps"][1:] if row.get(name)]
+    if others and isinstance(steps, str | int) and str(steps).isdecimal():
+        raise InputError(
+            f"'steps' is a number. If {others[0]!r} is the solution, say so with --steps-column."
+        )
 
 
 def _folded(name: str) -> str:

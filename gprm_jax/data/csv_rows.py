@@ -89,7 +89,8 @@ def _named(header: Sequence[str], cells: Sequence[str]) -> dict[str, str | None]
     if len(cells) > len(header):
         return InputError(
             f"{len(cells)} cells under {len(header)} column names. "
-            "A cell that holds the separator needs quotes."
+            "A cell that holds the separator needs quotes"
+            + ("." if cells[-1] else ", and a row may not end in a spare one.")
         )
     present = dict(zip(header, cells, strict=False))
     return {name: present.get(name) or None for name in header if name}

@@ -10,8 +10,8 @@ from gprm_jax.errors import InputError
 
 _BLOCK = 1 << 16
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-# An array, or an object that is laid out over several lines.
-_DOCUMENT = re.compile(r"\s*(\[|\{[ \t]*\r?\n)")
+# An array, unless it is one line before others, or an object that is laid out over several lines.
+_DOCUMENT = re.compile(r"\s*(\[(?!.*\][ \t\r]*+\n\s*+\{)|\{[ \t]*\r?\n)")
 
 
 def json_rows(text: TextIO, name: str) -> Iterator[Row]:

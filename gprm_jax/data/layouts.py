@@ -1,14 +1,16 @@
 """Recognising a row's layout by its fields, and turning it into traces."""
 
+import json
 import re
+from contextlib import suppress
 
-from gprm_jax.data.cells import listed, read_labels
+from gprm_jax.data.cells import listed, read_indices, read_labels
 from gprm_jax.data.columns import USUAL_NAMES, Fields, usual_field
 from gprm_jax.data.prm800k import prm800k_traces
 from gprm_jax.data.trajectories import Trajectory
 from gprm_jax.errors import InputError
 from gprm_jax.judge.chat import chat_text
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import NOTES, Trace
 
 _ANNOTATION = re.compile(r"<<[^<>]*>>")
 
@@ -94,22 +96,36 @@ def _from_chat(row: Fields) -> Fields:
     """One answer is a solution, split unless it has one label. Several are an agent's steps."""
     chat = Trajectory.from_messages(listed(row["messages"]))
     labels = read_labels(row.get("labels"))
-    if chat.results == ("",) and not (isinstance(labels, list) and len(labels) == 1):
+    if len(chat.turns) == 1 and not (isinstance(labels, list) and len(labels) == 1):
         return {"problem": chat.task, "steps": chat.turns[0]}
     trace = chat.trace("")
     return {"problem": trace.problem, "steps": trace.steps}
 
 
 def _own(row: Fields, name: str) -> Trace:
-    is_per_step = isinstance(row.get("label"), list)  # or it is about the whole solution
+    labels = read_labels(row["labels"]) if "labels" in row else _if_per_step(row.get("label"))
     fields = {
         "id": name,
         "problem": _unless_messages(listed(usual_field(row, "problem"))),
         "steps": _unless_messages(listed(usual_field(row, "steps"))),
-        "labels": read_labels(row.get("labels", row["label"] if is_per_step else None)),
+        "labels": labels,
+        "targets": None if labels is None else read_indices(row.get("targets")),
         "analyses": listed(row.get("analyses")),
     }
-    return Trace.from_dict(row | fields)
+    # A user's own `source` may be anything, which is no reason to refuse the row.
+    odd = [note for note in NOTES if not isinstance(row.get(note), str | None)]
+    notes = {note: json.dumps(row[note], ensure_ascii=False, default=str) for note in odd}
+    return Trace.from_dict(row | fields | notes)
+
+
+def _if_per_step(label: object) -> object:
+    """`label` may also be about the whole solution, or about something else."""
+    if isinstance(label, list):
+        return read_labels(label)
+    with suppress(InputError):
+        if isinstance(label, str) and len(labels := read_labels(label) or ()) > 1:
+            return labels
+    return None
 
 
 def _unless_messages(value: object) -> object:

@@ -218,7 +218,8 @@ class DataJob:
             if self.teacher_model:
                 say(f"Teacher: {self.usage}.")
         if empty := next((funnel for funnel in self.funnels if not funnel.rows_out), None):
-            raise GprmError(f"Nothing was produced. {empty.stage}: {empty.losses()}.")
+            kind = InputError if set(empty.dropped) == {UNREADABLE} else GprmError
+            raise kind(f"Nothing was produced. {empty.stage}: {empty.losses()}.")
         reasons = [pair for funnel in self.funnels for pair in funnel.dropped.items()]
         report = {
             "rows_in": self.funnels[0].rows_in,
