@@ -68,6 +68,7 @@ def test_text_stays_text(text):
         (r"\[ \frac{a+1}{2b} \times 2^{n+1} \]", "((a+1)/(2b)) × 2^(n+1)"),
         (r"$2\frac{1}{2}$", "2(1/2)"),
         (r"\boxed{7}", "7"),
+        (r"So \boxed{\frac{1}{2}} or $5\,0\%$", "So 1/2 or 5 0%"),
         (r"$2^{3}4 + \sqrt{x}$", "2^(3)4 + √(x)"),
         (r"${a+b}^2 - \binom{n}{2} --3$", r"{a+b}^2 - \binom{n}{2} --3"),
         ("$5 and $6", "$5 and $6"),
@@ -78,6 +79,8 @@ def test_maths_in_a_terminal_is_readable_or_left_as_typed(latex, readable):
 
 
 def test_maths_on_a_page():
+    assert "<mfrac>" in as_html(r"\boxed{\frac{1}{2}}")
+    assert "<mtable" in as_html(r"\begin{align*} a &= b \\ c &= d \end{align*}")
     assert "<mfrac><mrow><mn>1</mn></mrow><mrow><mi>π</mi>" in as_html(r"\(\frac{1}{\pi}\)")
     assert "<mi>x</mi>" in as_html("$50% = x$") and as_html(r"$\cancel{2}$") == r"$\cancel{2}$"
     assert as_html("$5 < $6, $x^$") == "$5 &lt; $6, $x^$"

@@ -11,10 +11,13 @@ from latex2mathml.symbols_parser import convert_symbol
 # "$5 and $6" is money: inline maths has no space inside its dollars, and no digit after them.
 _MATHS = re.compile(
     r"\$\$(?P<a>[^$]{1,2000})\$\$|\\\[(?P<b>.{1,2000}?)\\\]|\\\((?P<c>.{1,500}?)\\\)"
-    r"|(?<!\\)\$(?=\S)(?P<d>[^$\n]{1,500})(?<=[^\s\\])\$(?!\d)|(?P<e>\\boxed\{[^{}]{1,200}\})",
+    r"|(?<!\\)\$(?=\S)(?P<d>[^$\n]{1,500})(?<=[^\s\\])\$(?!\d)"
+    r"|(?P<e>\\boxed\{(?:[^{}]|\{[^{}]{0,200}\}){1,200}\})"
+    r"|(?P<f>\\begin\{align\*?\}.{1,2000}?\\end\{align\*?\})",
     re.DOTALL,
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
+_ESCAPES = {"\\\\": "\\\\", r"\%": "%", r"\,": " ", r"\;": " "}
 # The converter passes on whatever \href and \style say, so only layout gets through.
 _TAGS = re.compile(r"math|m[ions]|m(text|row|frac|sqrt|root|su[bp]|subsup|under|over|underover)")
 _TABLE_TAGS = ("mtable", "mtr", "mtd", "mspace")
@@ -38,7 +41,7 @@ def _rewritten(text: str, formula: Callable[[str, bool], str], plain: Callable[[
     for match in _MATHS.finditer(text):
         kind = str(match.lastgroup)
         try:
-            written = formula(match[kind], kind in "ab")
+            written = formula(match[kind], kind in "abf")
         except Exception:  # a parser's own errors; what it cannot read is shown as typed
             continue
         parts += [plain(text[done : match.start()]), written]
@@ -60,7 +63,9 @@ def _markup(element: Element) -> str:
 
 def _terminal_text(latex: str, is_display: bool) -> str:
     """What has no plain form stays as it was typed."""
-    text = re.sub(r"\\(?:boxed|text)\{([^{}]*)\}", r"\1", _FRACTION.sub(_slashed, latex))
+    text = re.sub(r"(?s)^\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}$", r"\1", latex)
+    text = re.sub(r"\\(?:boxed|text)\{([^{}]*)\}", r"\1", _FRACTION.sub(_slashed, text))
+    text = re.sub(r"\\[\\%,;]", lambda escape: _ESCAPES[escape[0]], text)
     text = re.sub(r"([\^_]|\\sqrt)\{([^{}]+)\}", r"\1(\2)", re.sub(r"\\(left|right)\b", "", text))
     return re.sub(r"\\[A-Za-z]+(?![A-Za-z{])", _symbol, text).strip()
 
