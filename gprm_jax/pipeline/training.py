@@ -117,7 +117,8 @@ class Training:
         sizer = Footprints(config, mesh, self.dtype, mesh.local_devices, vocab_size=vocab_size)
         kept = keep_what_fits(sizer, stage, settings, chip_bytes(mesh))
         if kept:
-            say(f"Memory allows keeping {', '.join(kept)}. If it runs out, set remat=all.")
+            remedy = f"{stage.__name__}.remat=all"
+            say(f"Memory allows keeping {', '.join(kept)}. If it runs out, set {remedy}.")
         programs = Programs(
             config, mesh, self.dtype, loss, vocab_size, kept if settings.remat else None
         )
