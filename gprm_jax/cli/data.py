@@ -116,8 +116,10 @@ def mine(
     """Stage II: choose hard labelled steps, complete their futures, and sample the model."""
     if not (model or teacher):
         raise InputError("Give --model, --teacher, or both.")
+    from gprm_jax.pipeline import mining_job
+
     job = _job("mine", file, out, recipe, overrides, exclude, overwrite, limit, teacher, dry_run)
-    _run(job, lambda: job.mine(model), as_json)
+    _run(job, lambda: mining_job.mine(job, model), as_json)
 
 
 def _job(

@@ -1,37 +1,30 @@
 """The `gprm data` commands: from a source, through a teacher or a model, to a file of traces."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from gprm_jax.console import progress, say, warn
-from gprm_jax.data import annotation, hard_cases, synthesis
-from gprm_jax.data.datasets import Record, labelled_steps
-from gprm_jax.data.estimate import FUTURE_TOKENS, Estimate
+from gprm_jax.data import annotation, synthesis
+from gprm_jax.data.estimate import Estimate
 from gprm_jax.data.funnel import Dropped, Funnel, show_funnel
 from gprm_jax.data.layouts import traces_in
-from gprm_jax.data.mining import hard_steps
 from gprm_jax.data.overlap import Overlap
 from gprm_jax.data.readers import UNREADABLE, BadRow, Layout, read_rows
 from gprm_jax.data.rules import with_and_without_error
 from gprm_jax.data.sources import Source
 from gprm_jax.data.teacher import CALL_FAILED, Teacher
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.generate.address import Address
-from gprm_jax.generate.engine import Engine
-from gprm_jax.generate.generator import Usage, derive_seed
+from gprm_jax.generate.generator import Usage
 from gprm_jax.generate.opening import Model, added_tokens, open_model, start
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import protocol_for
-from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.pipeline.trace_output import TraceOutput
 from gprm_jax.recipe import Recipe
-from gprm_jax.storage.chunks import run_in_chunks
-from gprm_jax.storage.files import Path, as_path
+from gprm_jax.storage.files import as_path
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -60,19 +53,19 @@ class DataJob:
         self.protocol = protocol_for(student, recipe.protocol, warn_if_unsaved=False)
 
     def convert(self) -> Report:
-        funnel = self._funnel("Converting")
-        return self._write(funnel.keeping(self._read(funnel)))
+        funnel = self.funnel("Converting")
+        return self.write(funnel.keeping(self.read(funnel)))
 
     def inject(self) -> Report:
-        funnel = self._funnel("Injecting errors by rule")
-        traces = self._read(funnel, partial(with_and_without_error, seed=self.recipe.seed))
-        return self._write(self._enough(([t] for t in traces if t.targets), funnel))
+        funnel = self.funnel("Injecting errors by rule")
+        traces = self.read(funnel, partial(with_and_without_error, seed=self.recipe.seed))
+        return self.write(self._enough(([t] for t in traces if t.targets), funnel))
 
     def synthesize(self) -> Report:
         if not self.recipe.teacher.error_kinds:
             raise InputError("The recipe has no teacher.error_kinds. See the recipe `maths`.")
-        funnel, teacher = self._funnel("Synthesis"), self._teacher()
-        solutions = self._read(funnel)
+        funnel, teacher = self.funnel("Synthesis"), self.teacher()
+        solutions = self.read(funnel)
         if self.dry_run:
             estimate, wanted, planned = Estimate(), self.recipe.data.sft_samples, 0
             for solution in solutions:
@@ -90,85 +83,20 @@ class DataJob:
                 funnel.dropped[str(reason)] += 1
                 return []
 
-        return self._write(self._enough(self._ask(funnel, map(attempt, solutions)), funnel))
+        return self.write(self._enough(self.ask(funnel, map(attempt, solutions)), funnel))
 
     def annotate(self) -> Report:
-        rows, steps = self._funnel("Reading"), self._funnel("Annotation", "steps")
-        traces, teacher = rows.keeping(self._read(rows)), self._teacher()
+        rows, steps = self.funnel("Reading"), self.funnel("Annotation", "steps")
+        traces, teacher = rows.keeping(self.read(rows)), self.teacher()
         if self.dry_run:
             estimate = Estimate()
             for trace in traces:
                 for step in annotation.steps_to_annotate(teacher, trace):
                     estimate.add(teacher.analysis_prompt(trace, step))
             return {"estimate": estimate.summary()}
-        return self._write(
-            self._ask(steps, (annotation.annotate(teacher, t, steps) for t in traces))
-        )
+        return self.write(self.ask(steps, (annotation.annotate(teacher, t, steps) for t in traces)))
 
-    def mine(self, model_name: str | None) -> Report:
-        """Choose cases, have the teacher complete them, and sample the model: those that it has."""
-        recipe, rows = self.recipe, self._funnel("Reading")
-        model = open_model(model_name) if model_name else None
-        if isinstance(model, Address):
-            raise InputError("Mining samples the model that GRPO will train, so it must be local.")
-        if model:
-            self.protocol = protocol_for(model, recipe.protocol)
-        choosing, wanted = self._funnel("Choosing cases", "steps"), recipe.cases.count
-        ranks = model and not self.dry_run
-        pool = wanted * (recipe.cases.pool if ranks else 1)
-        cases = hard_cases.latest_cases(rows.keeping(self._read(rows)), pool, recipe.seed, choosing)
-        if model and ranks and len(cases) > wanted:
-            cases = hard_cases.least_confident(
-                cases, self._confidences(model, cases), wanted, choosing
-            )
-        for case in cases:
-            choosing.keep(case.trace, case.step)
-        if self.dry_run:
-            estimate = Estimate()
-            for case in cases if self.teacher_model else ():
-                prompt = self._teacher().future_prompt(case.trace, case.step or 0)
-                estimate.add(prompt, recipe.cases.futures * FUTURE_TOKENS)
-            return {"estimate": estimate.summary()}
-        if self.teacher_model:
-            cases = self._with_futures(cases)
-        if model and cases:
-            settings, funnel = recipe.mining_settings(), self._funnel("Mining", "steps")
-            folder = self._chunks_for(model, cases, settings.model_dump())
-            engine = Engine.load(model, recipe.dtype, recipe.engine)
-            cases = list(
-                hard_steps(engine, self.protocol, cases, settings, recipe.seed, folder, funnel)
-            )
-        return self._write(replace(c.trace, id=c.name, targets=(c.step or 0,)) for c in cases)
-
-    def _with_futures(self, cases: Sequence[Record]) -> list[Record]:
-        funnel, teacher = self._funnel("Completing futures", "futures"), self._teacher()
-        count = self.recipe.cases.futures
-        tasks = (hard_cases.with_futures(teacher, case, count, funnel) for case in cases)
-        completed = (trace for traces in self._ask(funnel, tasks) for trace in traces)
-        return list(labelled_steps(funnel.keeping(completed)))
-
-    def _confidences(self, model: StoredModel, cases: Sequence[Record]) -> Iterator[float | None]:
-        engine = Engine.load(model, self.recipe.dtype, self.recipe.engine)
-        judging = Judging(engine, self.protocol, self.recipe.seed)
-
-        def rate(places: Sequence[int]) -> list[float | None]:
-            engine.clear()
-            return list(
-                run_tasks(engine, (hard_cases.confidence(judging, cases[p]) for p in places))
-            )
-
-        size = self.recipe.mining_settings().chunk_size
-        return run_in_chunks(
-            "Ranking", self._chunks_for(model, cases, size), len(cases), size, rate
-        )()
-
-    def _chunks_for(self, model: StoredModel, cases: Sequence[Record], settings: Any) -> Path:
-        """A folder of its own for each piece of work, so that a rerun never mixes two."""
-        work = [derive_seed(case.trace.to_dict(), case.step) for case in cases]
-        made_with = [model.fingerprint(), self.protocol.model_dump(), self.recipe.dtype, settings]
-        return self.output.work / f"{derive_seed(self.recipe.seed, made_with, work):016x}"
-
-    def _teacher(self) -> Teacher:
+    def teacher(self) -> Teacher:
         model = self.teacher_model
         assert model
         name = "teacher" if self.dry_run else model.short_name  # which may need the server
@@ -176,7 +104,7 @@ class DataJob:
             name, self.recipe.teacher, self.protocol, added_tokens(model), self.recipe.seed
         )
 
-    def _ask(self, funnel: Funnel, tasks: Iterable[Task[T]]) -> Iterator[T]:
+    def ask(self, funnel: Funnel, tasks: Iterable[Task[T]]) -> Iterator[T]:
         assert self.teacher_model
         replies, recipe = self.output.work / "replies.sqlite", self.recipe
         generator = start(self.teacher_model, recipe.dtype, recipe.engine, replies)
@@ -189,7 +117,7 @@ class DataJob:
                 if not funnel.rows_out and usage.calls + usage.failures.total() > _CALLS_IN_VAIN:
                     raise GprmError(f"{_CALLS_IN_VAIN} calls produced nothing: {funnel.losses()}.")
 
-    def _read(self, funnel: Funnel, layout: Layout = traces_in) -> Iterator[Trace]:
+    def read(self, funnel: Funnel, layout: Layout = traces_in) -> Iterator[Trace]:
         for row in read_rows(self.source, funnel, self.overlap.without(layout), self.limit):
             if not isinstance(row, BadRow):
                 yield row
@@ -205,11 +133,11 @@ class DataJob:
                 funnel.dropped["data.sft_samples was reached"] += unused
                 return
 
-    def _funnel(self, stage: str, unit: str = "rows") -> Funnel:
+    def funnel(self, stage: str, unit: str = "rows") -> Funnel:
         self.funnels.append(Funnel(stage, unit))
         return self.funnels[-1]
 
-    def _write(self, traces: Iterable[Trace]) -> Report:
+    def write(self, traces: Iterable[Trace]) -> Report:
         try:
             self.output.draft(traces)
         finally:
