@@ -8,7 +8,7 @@ from gprm_jax.errors import InputError
 Chat = str | Sequence[Mapping[str, Any]]
 
 
-def chat_text(chat: Chat) -> str:
+def chat_text(chat: Any) -> str:
     """Of a prompt or a completion. A system message may state part of the task, so it stays."""
     if isinstance(chat, str):
         return chat.strip()
