@@ -106,20 +106,25 @@ def swallowed():
     Collected()
     time.sleep(60)
 
-def disguised():
-    try:
-        signal.raise_signal(signal.SIGINT)
-    except KeyboardInterrupt:
-        raise ImportError("while initializing the extension") from None
+def importing():
+    import catch_all
+    time.sleep(60)
 
-cli.app.command()(swallowed), cli.app.command()(disguised)
+cli.app.command()(swallowed), cli.app.command()(importing)
 cli.main()
+"""
+CATCH_ALL = """
+import contextlib, signal
+with contextlib.suppress(BaseException):
+    signal.raise_signal(signal.SIGINT)
 """
 
 
-@pytest.mark.parametrize("how", ["swallowed", "disguised"])
-def test_ctrl_c_exits_cleanly_whatever_a_library_makes_of_it(how):
-    done = subprocess.run([sys.executable, "-c", INTERRUPTED, how], capture_output=True, text=True)
+@pytest.mark.parametrize("how", ["swallowed", "importing"])
+def test_ctrl_c_exits_cleanly_whatever_a_library_makes_of_it(how, tmp_path):
+    (tmp_path / "catch_all.py").write_text(CATCH_ALL)
+    command = [sys.executable, "-c", INTERRUPTED, how]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, done.stderr.strip()) == (130, "")
 
 

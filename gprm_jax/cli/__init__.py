@@ -6,7 +6,7 @@ import re
 import sys
 
 from gprm_jax.cli import conversion, data, evaluation, judging, search, training
-from gprm_jax.cli.interrupts import ending_on_ctrl_c
+from gprm_jax.cli.interrupts import end_on_ctrl_c
 from gprm_jax.cli.options import group
 from gprm_jax.console import say
 from gprm_jax.errors import GprmError, Unavailable, is_outage
@@ -21,9 +21,9 @@ _LOST_HOST = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|Gloo|[B
 
 def main() -> None:
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS chatter
+    end_on_ctrl_c()
     try:
-        with ending_on_ctrl_c():
-            app(prog_name="gprm")
+        app(prog_name="gprm")
     except GprmError as error:
         _fail(str(error), error.exit_status)
     except Exception as error:
