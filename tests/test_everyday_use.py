@@ -4,6 +4,8 @@ import asyncio
 import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,12 +13,13 @@ from fake_endpoint import serving
 from processes import Job
 from support import engine_of, gprm, mesh_of, read_lines, write_lines
 
-from gprm_jax import GprmError, InputError, Judge, best_of_n
+from gprm_jax import GprmError, InputError, Judge, best_of_n, load_model
 from gprm_jax.data import arithmetic
 from gprm_jax.generate import memory
 from gprm_jax.generate.engine import EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.loading import StoredModel
+from gprm_jax.storage import checkpoints
 
 TRACES = list(arithmetic.generate("test", 4, 0))
 
@@ -92,6 +95,19 @@ def test_ctrl_c_exits_cleanly_and_keeps_what_was_judged(smoke_run, tmp_path):
         job.hosts[0].send_signal(signal.SIGINT)
         job.finish(status=130)
     assert 0 < len(read_lines(out)) < 8000
+
+
+def test_ctrl_c_while_a_checkpoint_is_read_is_not_taken_for_damage(smoke_run, monkeypatch):
+    def load(*_):
+        try:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+        except KeyboardInterrupt:
+            raise ValueError("no handler could load it") from None
+
+    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", load)
+    with pytest.raises(KeyboardInterrupt):
+        load_model(smoke_run)
 
 
 INTERRUPTED = """

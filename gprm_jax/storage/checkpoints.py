@@ -68,19 +68,15 @@ def _read_marker(checkpoint: Path) -> dict[str, Any]:
 def restore(checkpoint: Path, wanted: Groups) -> Groups:
     """Read whole groups straight into the shardings of `wanted`, and verify their checksums."""
     marker = _read_marker(checkpoint)
-    # Each host reads on its own. Orbax's closing barrier would wait for one that has met damage.
-    alone = ocp.Context()
-    alone.multiprocessing.primary_host = jax.process_index()
-    alone.multiprocessing.active_processes = {jax.process_index()}
-    alone.multiprocessing.barrier_sync_key_prefix = f"host-{jax.process_index()}"
     groups, problem = {}, None
     try:
         # Orbax would notice too, but the reads that it then abandons print tracebacks.
         if short := [g for g in wanted if bytes_in(checkpoint / g) < marker["bytes"][g]]:
             problem = f"part of {short[0]} is missing"
         else:
-            with alone:
-                groups = ocp.load_checkpointables(checkpoint, wanted)
+            # Ctrl-C reaches only the main thread, where Orbax would report it as damage.
+            with ThreadPoolExecutor(max_workers=1) as reader:
+                groups = reader.submit(_load, checkpoint, wanted).result()
     except Exception as error:  # Orbax and TensorStore report damage with many types
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
@@ -95,6 +91,16 @@ def restore(checkpoint: Path, wanted: Groups) -> Groups:
             if checksum != marker["arrays"][group][name]["checksum"]:
                 raise DamagedCheckpoint(checkpoint, f"wrong values in {name}")
     return groups
+
+
+def _load(checkpoint: Path, wanted: Groups) -> Groups:
+    # Each host reads on its own. Orbax's closing barrier would wait for one that has met damage.
+    alone = ocp.Context()
+    alone.multiprocessing.primary_host = jax.process_index()
+    alone.multiprocessing.active_processes = {jax.process_index()}
+    alone.multiprocessing.barrier_sync_key_prefix = f"host-{jax.process_index()}"
+    with alone:
+        return ocp.load_checkpointables(checkpoint, wanted)
 
 
 class CheckpointWriter:
