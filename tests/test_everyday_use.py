@@ -111,7 +111,7 @@ def test_ctrl_c_while_a_checkpoint_is_read_is_not_taken_for_damage(smoke_run, mo
 
 
 INTERRUPTED = """
-import signal, sys, time
+import os, signal, threading, time
 from gprm_jax import cli
 
 class Collected:
@@ -126,7 +126,22 @@ def importing():
     import catch_all
     time.sleep(60)
 
-cli.app.command()(swallowed), cli.app.command()(importing)
+def compiling():
+    import jax
+
+    def long(x):
+        for i in range(120):
+            x = jax.numpy.tanh(x @ x).at[i % 8].mul(i) / x.sum()
+        return x
+
+    lowered = jax.jit(long).lower(jax.numpy.ones((8, 8)))
+    jax.config.update("jax_enable_compilation_cache", False)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    lowered.compile()
+    time.sleep(60)
+
+for command in (swallowed, importing, compiling):
+    cli.app.command()(command)
 cli.main()
 """
 CATCH_ALL = """
@@ -136,7 +151,7 @@ with contextlib.suppress(BaseException):
 """
 
 
-@pytest.mark.parametrize("how", ["swallowed", "importing"])
+@pytest.mark.parametrize("how", ["swallowed", "importing", "compiling"])
 def test_ctrl_c_exits_cleanly_whatever_a_library_makes_of_it(how, tmp_path):
     (tmp_path / "catch_all.py").write_text(CATCH_ALL)
     command = [sys.executable, "-c", INTERRUPTED, how]

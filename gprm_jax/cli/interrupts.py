@@ -1,5 +1,6 @@
 """Making Ctrl-C end a command, also where a library would swallow or disguise it."""
 
+import atexit
 import os
 import signal
 import sys
@@ -8,19 +9,24 @@ import traceback
 from types import FrameType
 from typing import Any
 
+_EXIT_STATUS = 130
 _RESEND_SECONDS = 0.02
+
+_interrupted = threading.Event()
 
 
 def end_on_ctrl_c() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job's is off
         signal.signal(signal.SIGINT, _interrupt)
         sys.unraisablehook = _recover
+        atexit.register(_leave)  # before the libraries' own, so that it runs after them
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
     """Not during an import, where libraries catch it or make an ImportError of it."""
     callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
     if "<frozen importlib._bootstrap>" not in callers:
+        _interrupted.set()
         raise KeyboardInterrupt
     _resend()
 
@@ -31,6 +37,15 @@ def _recover(lost: Any) -> None:
         _resend()
     else:
         sys.__unraisablehook__(lost)
+
+
+def _leave() -> None:
+    """An interrupted compilation goes on in a thread, and crashes if XLA is unloaded under it."""
+    if _interrupted.is_set():
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(_EXIT_STATUS)
 
 
 def _resend() -> None:
