@@ -130,13 +130,13 @@ def compiling():
     import jax
 
     def long(x):
-        for i in range(120):
-            x = jax.numpy.tanh(x @ x).at[i % 8].mul(i) / x.sum()
+        for i in range(300):
+            x = jax.numpy.tanh(x @ x).at[i % 8].mul(i + 2) / (i + x.sum())
         return x
 
     lowered = jax.jit(long).lower(jax.numpy.ones((8, 8)))
     jax.config.update("jax_enable_compilation_cache", False)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     lowered.compile()
     time.sleep(60)
 
