@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple, Self
 
 import jax
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from gprm_jax.errors import InputError
@@ -70,3 +71,5 @@ def compile_only() -> None:
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")  # required, and then unused
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    # Only then does JAX write its kernels in a version that the installed libtpu can read.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
