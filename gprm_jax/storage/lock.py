@@ -69,7 +69,8 @@ def _lease(folder: Path) -> Iterator[None]:
         raise
     except Exception as error:  # gcsfs passes on the errors of its HTTP and auth libraries
         if is_outage(error):
-            raise Unavailable(f"{folder} could not be reached ({error!r}). Try again.") from None
+            reason = f"{type(error).__name__}: {error}"  # its repr would show the access token
+            raise Unavailable(f"{folder} could not be reached ({reason}).") from None
         reason = "no such bucket" if isinstance(error, FileNotFoundError) else str(error)
         raise InputError(
             f"{folder} cannot be written to ({' '.join(reason.split())}). "
