@@ -12,7 +12,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.address import Address
 from gprm_jax.generate.engine import Engine
 from gprm_jax.generate.generator import derive_seed
-from gprm_jax.generate.opening import open_model
+from gprm_jax.generate.opening import open_model, resolved_dtype
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.judge.judging import Judging
@@ -79,5 +79,6 @@ def _confidences(
 def _chunks_for(job: DataJob, model: StoredModel, cases: Sequence[Record], settings: Any) -> Path:
     """A folder of its own for each piece of work, so that a rerun never mixes two."""
     work = [derive_seed(case.trace.to_dict(), case.step) for case in cases]
-    made_with = [model.fingerprint(), job.protocol.model_dump(), job.recipe.dtype, settings]
+    dtype = resolved_dtype(model, job.recipe.dtype)
+    made_with = [model.fingerprint(), job.protocol.model_dump(), dtype, settings]
     return job.output.work / f"{derive_seed(job.recipe.seed, made_with, work):016x}"
