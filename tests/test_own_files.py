@@ -105,6 +105,7 @@ USER, ANSWER = {"role": "user", "content": "p"}, {"role": "assistant", "content"
         {"Messages": [USER, ANSWER]},
         {"messages": [USER, ANSWER, {"role": "user", "content": "Thanks"}]},
         {"question": "p", "solution": "a\nb", "targets": ["42"], "label": "algebra, hard"},
+        {"question": "p", "solution": "a\nb", "label": "---"},
         {"prompt": [USER], "completion": [ANSWER]},
         {"prompt": json.dumps([USER]), "completion": repr([ANSWER])},
         {"problem": "p", "steps": "['a'\n 'b']"},  # NumPy's, which Python reads as one text
@@ -148,6 +149,17 @@ def test_further_columns_of_a_table(tmp_path):
     assert "'steps' is a number" in rows_of(tmp_path, counted)[0].error
     assert rows_of(tmp_path, counted, steps="solution")[0].steps == ("a",)
     assert "spare one" in rows_of(tmp_path, "question,solution\np,a,\n")[0].error
+
+
+def test_a_label_for_each_step_is_never_dropped_or_overruled(tmp_path):
+    assert rows_of(tmp_path, "question,solution,label\np,a,[0]\n")[0].labels == (False,)
+    gsm8k = {"question": "p", "answer": "x\n#### 3", "label": [1, 0]}
+    assert rows_of(tmp_path, json.dumps(gsm8k))[0].labels == (True, False)
+
+
+def test_a_single_turn_keeps_its_tools_result(tmp_path):
+    row = {"messages": [USER, ANSWER, {"role": "tool", "content": "404"}]}
+    assert rows_of(tmp_path, json.dumps(row))[0].steps == ("a\n\nb\nResult: 404",)
 
 
 def test_a_list_on_the_first_line_is_one_bad_row(tmp_path):

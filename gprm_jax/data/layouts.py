@@ -10,7 +10,7 @@ from gprm_jax.data.prm800k import prm800k_traces
 from gprm_jax.data.trajectories import Trajectory
 from gprm_jax.errors import InputError
 from gprm_jax.judge.chat import chat_text
-from gprm_jax.judge.trace import NOTES, Trace
+from gprm_jax.judge.trace import NOTES, Trace, checked_steps
 
 _ANNOTATION = re.compile(r"<<[^<>]*>>")
 
@@ -86,7 +86,7 @@ def prmbench_trace(row: Fields) -> Trace:
 
 def _right_unless_labelled(row: Fields, name: str, source: str, labelled_by: str) -> Trace:
     trace = _own(row, name)
-    if "labels" in row:
+    if "labels" in row or set(trace.labels) != {None}:
         return trace
     assumed = {"labels": [True] * len(trace.steps), "source": source, "labelled_by": labelled_by}
     return Trace.from_dict(trace.to_dict() | assumed)
@@ -94,20 +94,24 @@ def _right_unless_labelled(row: Fields, name: str, source: str, labelled_by: str
 
 def _from_chat(row: Fields) -> Fields:
     """One answer is a solution, split unless it has one label. Several are an agent's steps."""
-    chat = Trajectory.from_messages(listed(row["messages"]))
-    labels = read_labels(row.get("labels"))
-    if len(chat.turns) == 1 and not (isinstance(labels, list) and len(labels) == 1):
+    chat = Trajectory.from_messages(messages := listed(row["messages"]))
+    has_acted = any(message.get("role") in ("tool", "function") for message in messages)
+    labels = _labels(row, steps=1)
+    is_one_step = has_acted or (isinstance(labels, list) and len(labels) == 1)
+    if len(chat.turns) == 1 and not is_one_step:
         return {"problem": chat.task, "steps": chat.turns[0]}
     trace = chat.trace("")
     return {"problem": trace.problem, "steps": trace.steps}
 
 
 def _own(row: Fields, name: str) -> Trace:
-    labels = read_labels(row["labels"]) if "labels" in row else _if_per_step(row.get("label"))
+    problem = _unless_messages(listed(usual_field(row, "problem")))
+    steps = checked_steps(_unless_messages(listed(usual_field(row, "steps"))))
+    labels = _labels(row, len(steps))
     fields = {
         "id": name,
-        "problem": _unless_messages(listed(usual_field(row, "problem"))),
-        "steps": _unless_messages(listed(usual_field(row, "steps"))),
+        "problem": problem,
+        "steps": steps,
         "labels": labels,
         "targets": None if labels is None else read_indices(row.get("targets")),
         "analyses": listed(row.get("analyses")),
@@ -118,13 +122,15 @@ def _own(row: Fields, name: str) -> Trace:
     return Trace.from_dict(row | fields | notes)
 
 
-def _if_per_step(label: object) -> object:
-    """`label` may also be about the whole solution, or about something else."""
-    if isinstance(label, list):
-        return read_labels(label)
-    with suppress(InputError):
-        if isinstance(label, str) and len(labels := read_labels(label) or ()) > 1:
-            return labels
+def _labels(row: Fields, steps: int) -> object:
+    """A `label` that is no list may also be about the whole solution, or about something else."""
+    label = row.get("label")
+    if "labels" in row or isinstance(label, list):
+        return read_labels(row.get("labels", label))
+    if isinstance(label, str) and (steps > 1 or label.startswith("[")):
+        with suppress(InputError):
+            if len(labels := read_labels(label) or ()) == steps:
+                return labels
     return None
 
 
