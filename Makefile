@@ -47,4 +47,6 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt libtpu \
+		|| echo "The TPU compiler (libtpu) is not available, so the tests that need it will skip."
 	touch $@ .venv/.installed
