@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from gprm_jax.data.datasets import Record
-from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.config import Lora

@@ -97,8 +97,8 @@ def mesh_of(config, data=1, fsdp=1, tensor=1):
 
 
 def engine_of(model, mesh=None, dtype="float32", **sizes):
-    from gprm_jax.generate.engine import Engine, EngineSettings
-    from gprm_jax.model.decoding_copy import decoding_copy
+    from gprm_jax.generate.engine.engine import Engine, EngineSettings
+    from gprm_jax.generate.engine.reshard import decoding_copy
 
     mesh = mesh or mesh_of(model.config)
     decoder = decoding_copy(model.config, model.read_weights(mesh), mesh, dtype)

@@ -8,10 +8,10 @@ import transformers
 from support import complete, edited_copy, engine_of, load_in_transformers, mesh_of, torch_logits
 
 from gprm_jax import InputError
-from gprm_jax.generate import programs
+from gprm_jax.generate.engine import programs
+from gprm_jax.generate.engine.sampling import Sampling, choose
+from gprm_jax.generate.engine.scheduler import Branch, Job, Scheduler
 from gprm_jax.generate.generator import Request
-from gprm_jax.generate.sampling import Sampling, choose
-from gprm_jax.generate.scheduler import Branch, Job, Scheduler
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import Message
 

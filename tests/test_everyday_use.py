@@ -16,7 +16,7 @@ from support import engine_of, gprm, mesh_of, read_lines, write_lines
 from gprm_jax import GprmError, InputError, Judge, best_of_n, load_model
 from gprm_jax.data import arithmetic
 from gprm_jax.generate import memory
-from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.storage import checkpoints

@@ -7,7 +7,7 @@ import pytest
 from support import mesh_of
 
 from gprm_jax.model.attention import forest_attention
-from gprm_jax.model.blockwise import visible_blocks
+from gprm_jax.model.attention.blockwise import visible_blocks
 from gprm_jax.model.decoder import matmul_precision
 from gprm_jax.model.forest import Example, pack
 from gprm_jax.model.sharding import sharding

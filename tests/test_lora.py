@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from support import edited_copy, gprm, load_in_transformers, mesh_of, read_lines, torch_logits
 
 from gprm_jax import InputError, load_model
+from gprm_jax.generate.engine.reshard import decoding_copy
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.decoder import Decoder
-from gprm_jax.model.decoding_copy import decoding_copy
 from gprm_jax.model.forest import Example
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.weights import hf_name, unstack

@@ -11,7 +11,7 @@ from support import SHORT_TEMPLATE, load_in_transformers, mesh_of
 
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.rollouts import Group
-from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import Trace

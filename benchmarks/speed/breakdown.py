@@ -17,7 +17,7 @@ import ours
 from ceilings import ceilings
 from workloads import Workloads
 
-from gprm_jax.generate import programs
+from gprm_jax.generate.engine import programs
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.weights import weight_specs
 from gprm_jax.train import learner

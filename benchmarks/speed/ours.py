@@ -9,7 +9,7 @@ import jax
 from laps import Workload, given_workload, jax_laps
 
 from gprm_jax.data.datasets import Record
-from gprm_jax.generate.engine import Engine, EngineSettings
+from gprm_jax.generate.engine.engine import Engine, EngineSettings
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment

@@ -18,7 +18,7 @@ from workloads import SMALL_QWEN3, processbench, save_random_qwen3
 
 from gprm_jax import Judge, Trace
 from gprm_jax.data.readers import read_traces
-from gprm_jax.generate import programs
+from gprm_jax.generate.engine import programs
 
 TINY = SMALL_QWEN3.model_copy(
     update={

@@ -65,7 +65,7 @@ def search(
     from gprm_jax.evaluate.search.guided import GuidedSettings
     from gprm_jax.evaluate.search.policy import PolicySettings
     from gprm_jax.evaluate.search.view import show_search
-    from gprm_jax.generate.opening import open_model
+    from gprm_jax.generate.load import open_model
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.searching import Grading, Search, problems_to_search
     from gprm_jax.storage.files import as_path

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.funnel import Funnel
 from gprm_jax.data.rollouts import Group, sample_groups
-from gprm_jax.generate.engine import Engine
+from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.settings import Settings

@@ -6,7 +6,7 @@ from typing import Any
 
 from gprm_jax.data.datasets import Record
 from gprm_jax.evaluate.first_error import EvaluationSettings, Outcomes, is_scorable
-from gprm_jax.generate.engine import Engine
+from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import Judgment

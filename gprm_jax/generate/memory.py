@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from gprm_jax.console import warn
 from gprm_jax.errors import GprmError
-from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.sharding import platform
 from gprm_jax.model.weights import weight_specs

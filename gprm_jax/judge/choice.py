@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from gprm_jax.console import warn
-from gprm_jax.generate.engine import EngineSettings
+from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.generate.generator import Generator
-from gprm_jax.generate.opening import (
+from gprm_jax.generate.load import (
     Model,
     added_tokens,
     open_model,

@@ -9,11 +9,11 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Generator, LocalGenerator, Request, derive_seed
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
-from gprm_jax.judge.guessing import Guessing
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.remote_scoring import EndpointFailed, RemoteScoring
 from gprm_jax.judge.scoring import TokenScoring, average
+from gprm_jax.judge.speculation import Guessing
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
 

@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from gprm_jax.model.blockwise import MASKED
+from gprm_jax.model.attention.blockwise import MASKED
 from gprm_jax.model.forest import Forest
 from gprm_jax.model.sharding import split
 

@@ -17,7 +17,7 @@ from gprm_jax.data.sources import Source
 from gprm_jax.data.teacher import CALL_FAILED, Teacher
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Usage
-from gprm_jax.generate.opening import Model, added_tokens, open_model, start
+from gprm_jax.generate.load import Model, added_tokens, open_model, start
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.judge.trace import Trace

@@ -10,9 +10,9 @@ from gprm_jax.data.estimate import FUTURE_TOKENS, Estimate
 from gprm_jax.data.mining import hard_steps
 from gprm_jax.errors import InputError
 from gprm_jax.generate.address import Address
-from gprm_jax.generate.engine import Engine
+from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.generator import derive_seed
-from gprm_jax.generate.opening import open_model, resolved_dtype
+from gprm_jax.generate.load import open_model, resolved_dtype
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.judge.judging import Judging

@@ -15,7 +15,7 @@ from gprm_jax.data.preparation import prepare
 from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.generate.engine import Engine
+from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.model.loading import RUN_MARKER, StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh

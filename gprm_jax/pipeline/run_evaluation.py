@@ -11,7 +11,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings, is_scorable
 from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
 from gprm_jax.evaluate.sampling import balanced_sample
-from gprm_jax.generate.engine import Engine
+from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.pipeline.run_folder import Summary
 from gprm_jax.storage.files import Path

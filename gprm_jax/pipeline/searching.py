@@ -20,7 +20,7 @@ from gprm_jax.evaluate.search.guided import GuidedSettings, search_all
 from gprm_jax.evaluate.search.policy import PolicySettings, Writer
 from gprm_jax.evaluate.search.problems import Problem, Sampled, read_problems, with_gold
 from gprm_jax.generate.generator import Generator, derive_seed
-from gprm_jax.generate.opening import Model, added_tokens, resolved_dtype, start
+from gprm_jax.generate.load import Model, added_tokens, resolved_dtype, start
 from gprm_jax.generate.tasks import results_or_errors
 from gprm_jax.judge.choice import JudgeChoice, engine_sizes
 from gprm_jax.judge.judging import Judging

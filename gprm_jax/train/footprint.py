@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from gprm_jax.generate import programs as engine_programs
-from gprm_jax.generate.engine import EngineSettings
-from gprm_jax.generate.rows import empty_chunks, empty_slots
+from gprm_jax.generate.engine import programs as engine_programs
+from gprm_jax.generate.engine.engine import EngineSettings
+from gprm_jax.generate.engine.reshard import automatic, copy_program, decodes_in_place
+from gprm_jax.generate.engine.rows import empty_chunks, empty_slots
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder
-from gprm_jax.model.decoding_copy import automatic, copy_program, decodes_in_place
 from gprm_jax.model.forest import Forest
 from gprm_jax.model.kept import Kept
 from gprm_jax.model.sharding import decoding_mesh, sharding

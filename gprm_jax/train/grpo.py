@@ -11,10 +11,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from gprm_jax import hosts
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.rollouts import Group, sample_groups
-from gprm_jax.generate.engine import Engine, EngineSettings
+from gprm_jax.generate.engine.engine import Engine, EngineSettings
+from gprm_jax.generate.engine.reshard import decoding_copy
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.model.decoding_copy import decoding_copy
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.model.weights import Weights

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.generator import Generator, Request, derive_seed
-from gprm_jax.generate.opening import added_tokens, open_model, start
+from gprm_jax.generate.load import added_tokens, open_model, start
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.choice import engine_sizes
 from gprm_jax.judge.markers import Wording, make_inert

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from gprm_jax.model.blockwise import blockwise_attention
+from gprm_jax.model.attention.blockwise import blockwise_attention
+from gprm_jax.model.attention.splash import splash_attention
 from gprm_jax.model.sharding import platform, split
-from gprm_jax.model.splash import splash_attention
 
 # (scaled queries [B, T, N, H], keys [B, T, K, H], values [B, T, K, H]) -> [B, T, N, H]
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]

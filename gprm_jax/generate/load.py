@@ -4,7 +4,7 @@ import os
 
 from gprm_jax.generate.address import Address
 from gprm_jax.generate.endpoint import Endpoint
-from gprm_jax.generate.engine import Engine, EngineSettings
+from gprm_jax.generate.engine.engine import Engine, EngineSettings
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.memory import fitted
 from gprm_jax.generate.replies import Remembering, ReplyStore

@@ -10,9 +10,9 @@ from gprm_jax import InputError
 from gprm_jax.data import arithmetic
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.tasks import results_or_errors
-from gprm_jax.judge.guessing import Guessing
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.protocol import Protocol
+from gprm_jax.judge.speculation import Guessing
 from gprm_jax.model.loading import StoredModel
 
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from gprm_jax.generate.pages import SPARE_PAGE
-from gprm_jax.generate.sampling import Sampling, choose
+from gprm_jax.generate.engine.pages import SPARE_PAGE
+from gprm_jax.generate.engine.sampling import Sampling, choose
 from gprm_jax.model.attention import Attend
-from gprm_jax.model.blockwise import MASKED, Running, extend_softmax, start_softmax
+from gprm_jax.model.attention.blockwise import MASKED, Running, extend_softmax, start_softmax
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder, matmul_precision
 from gprm_jax.model.sharding import sharding, split

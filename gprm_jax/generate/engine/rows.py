@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from gprm_jax.generate.programs import Chunks, Slots
-from gprm_jax.generate.sampling import Sampling
-from gprm_jax.generate.scheduler import Branch
+from gprm_jax.generate.engine.programs import Chunks, Slots
+from gprm_jax.generate.engine.sampling import Sampling
+from gprm_jax.generate.engine.scheduler import Branch
 
 T = TypeVar("T")
 

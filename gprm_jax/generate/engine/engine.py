@@ -14,13 +14,19 @@ from pydantic import PositiveInt
 from gprm_jax import hosts
 from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.generate import programs
+from gprm_jax.generate.engine import programs
+from gprm_jax.generate.engine.pages import prefix_keys
+from gprm_jax.generate.engine.reshard import move_to_decoding
+from gprm_jax.generate.engine.rows import (
+    STEPS_PER_DISPATCH,
+    by_row,
+    empty_chunks,
+    empty_slots,
+    fill_slot,
+)
+from gprm_jax.generate.engine.scheduler import NO_FORK, Branch, Job, Scheduler
 from gprm_jax.generate.generator import Completion, Request, Usage
-from gprm_jax.generate.pages import prefix_keys
-from gprm_jax.generate.rows import STEPS_PER_DISPATCH, by_row, empty_chunks, empty_slots, fill_slot
-from gprm_jax.generate.scheduler import NO_FORK, Branch, Job, Scheduler
 from gprm_jax.model.decoder import Decoder
-from gprm_jax.model.decoding_copy import move_to_decoding
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh, sharding
 from gprm_jax.model.tokenizer import ChatTokenizer

@@ -4,8 +4,8 @@ from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 
+from gprm_jax.generate.engine.pages import SPARE_PAGE, PagePool, prefix_keys
 from gprm_jax.generate.generator import Completion, Request
-from gprm_jax.generate.pages import SPARE_PAGE, PagePool, prefix_keys
 
 NO_FORK = (SPARE_PAGE, SPARE_PAGE)
 
