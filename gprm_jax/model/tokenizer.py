@@ -2,18 +2,25 @@
 
 import os
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from gprm_jax.errors import InputError
+from gprm_jax.model.memo import Memo
+from gprm_jax.model.pieces import CACHE_BYTES, Ids, PieceEncoder, TokenBound, joined
 from gprm_jax.storage.files import Path, read_json
 
 _CONTEXT_CHARACTERS = 32
+# A shorter prompt is always counted exactly, which is quick enough.
+_HUGE_CHARACTERS = 2**18
 
 
 class Message(NamedTuple):
     role: str
     content: str
+
+
+# Messages, and whether the model is to think.
+_Chat = tuple[tuple[Message, ...], bool]
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -40,8 +47,9 @@ class ChatTokenizer:
         self.added_tokens: tuple[str, ...] = tuple(self._hf.get_added_vocab())
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = self._find_stop_ids()
-        # A prompt is measured, sampled from and scored in quick succession.
-        self.prompt_ids = lru_cache(maxsize=1024)(self._prompt_ids)
+        self._pieces, self._bound = PieceEncoder(self._backend), TokenBound(self._backend)
+        # A prompt is sampled from, and then scored once for each sample.
+        self._prompts = Memo(self._encode_chat, self._size_of_chat, CACHE_BYTES)
 
     @property
     def can_think(self) -> bool:
@@ -54,14 +62,41 @@ class ChatTokenizer:
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """The ids of `text` where it follows `before`: "[COR" splits otherwise after "**"."""
-        head, whole = (self.encode(before[-_CONTEXT_CHARACTERS:] + part) for part in ("", text))
-        return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
+        context = before[-_CONTEXT_CHARACTERS:]
+        head, whole = self._pieces.encode(context), self._pieces.encode(context + text)
+        return list(whole[len(head) :]) if whole[: len(head)] == head else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
-    def _prompt_ids(self, messages: tuple[Message, ...], thinking: bool) -> tuple[int, ...]:
-        return tuple(self.encode(self._render(messages, thinking)))
+    def prompt_ids(self, messages: tuple[Message, ...], thinking: bool) -> tuple[int, ...]:
+        """Return the ids of the whole rendered chat. Only text that is new gets tokenised."""
+        return self._prompts[messages, thinking]
+
+    def prompt_length(self, messages: tuple[Message, ...], thinking: bool, limit: int) -> int:
+        """Count a prompt's tokens. For a huge one, a lower bound above `limit` may stand in."""
+        text = self._render(messages, thinking)
+        if len(text) > max(_HUGE_CHARACTERS, 4 * limit):
+            # Counting on past the limit shows the user that the prompt is far from fitting.
+            fewest = self._bound.at_least(text, enough=2 * limit)
+            if fewest > limit:
+                return fewest
+        pieces = self._pieces.pieces(text)
+        length = sum(map(len, pieces))
+        if length <= limit:  # its ids are likely to be asked for next
+            self._prompts.keep((messages, thinking), joined(pieces))
+        return length
+
+    def clear_cache(self) -> None:
+        """Forget every text that has been tokenised."""
+        self._prompts.clear()
+        self._pieces.clear()
+
+    def _encode_chat(self, chat: _Chat) -> Ids:
+        return self._pieces.encode(self._render(*chat))
+
+    def _size_of_chat(self, chat: _Chat, ids: Ids) -> int:
+        return self._pieces.size("".join(message.content for message in chat[0]), ids)
 
     def _render(self, messages: Sequence[Message], thinking: bool, answer: bool = True) -> str:
         if not self._hf.chat_template:
