@@ -45,7 +45,7 @@ def ends_in_thought(text: str) -> bool:
 
 def make_inert(text: str, wording: Wording, added_tokens: tuple[str, ...]) -> str:
     """Put a dot after the first character of each marker: `[·CORRECT]`, `<·|im_end|>`."""
-    return _marker_starts(wording, added_tokens).sub(r"\g<0>·", text)
+    return _marker_starts(wording, added_tokens).sub(lambda start: start[0] + "·", text)
 
 
 def _spellings(wording: Wording, side: str) -> str:
@@ -68,5 +68,8 @@ def _scanner(wording: Wording) -> re.Pattern[str]:
 
 @cache
 def _marker_starts(wording: Wording, added_tokens: Sequence[str]) -> re.Pattern[str]:
-    tokens = [re.escape(token) for token in added_tokens if len(token.strip()) > 1]
-    return re.compile(f"(?={'|'.join([_CONTROL_TOKENS, _either_verdict(wording), *tokens])}).")
+    tokens = [token for token in added_tokens if len(token.strip()) > 1]
+    marker = "|".join([_CONTROL_TOKENS, _either_verdict(wording), *map(re.escape, tokens)])
+    # A pattern that opens with a set of characters skips the text between them many times faster.
+    initials = "".join(sorted({text[:1] for text in ("<", *wording, *tokens)}))
+    return re.compile(f"[{re.escape(initials)}](?<=(?={marker}).)")

@@ -14,6 +14,7 @@ from gprm_jax.generate.generator import Completion, Request
 from gprm_jax.judge import markers
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
+from gprm_jax.model.memo import Memo
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
 from gprm_jax.settings import Settings
 from gprm_jax.storage.files import read_versioned, versioned_json
@@ -30,6 +31,8 @@ ANALYSES = {
     "self_check": ("Self-check:", "Do its own reasoning and arithmetic hold?"),
     "goal_alignment": ("Goal alignment:", "Does it work towards what the problem asks?"),
 }
+
+_STEP_FIELDS = frozenset({"number", "text", "verdict"})
 
 Marker = Annotated[str, Field(pattern=r"^\S.*\S$")]
 
@@ -122,17 +125,16 @@ class Protocol(Settings):
     ) -> tuple[Message, ...]:
         """The chat that asks about `step`. Only the verdicts before it are read."""
         shown = len(trace.steps) - future_dropped if self.future else step + 1
-        known = dict(enumerate(verdicts[:step])) if self.history else {}
+        problem, *texts = _inert_texts[(trace.problem, *trace.steps), self.wording, added_tokens]
         steps = [
-            {
-                "number": index + 1,
-                "text": self.inert(text, added_tokens),
-                "verdict": None if known.get(index) is None else self.marker(bool(known[index])),
-            }
-            for index, text in enumerate(trace.steps[:shown])
+            {"number": number, "text": text, "verdict": None}
+            for number, text in enumerate(texts[:shown], start=1)
         ]
+        for earlier, verdict in zip(steps, verdicts[:step] if self.history else (), strict=False):
+            if verdict is not None:
+                earlier["verdict"] = self.correct if verdict else self.incorrect
         prompt = _compile(self.template).render(
-            problem=self.inert(trace.problem, added_tokens),
+            problem=problem,
             earlier=steps[:step],
             current=steps[step],
             later=steps[step + 1 :],
@@ -192,10 +194,25 @@ def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
     return markers.ends_in_thought(tokenizer.decode(ending))
 
 
+def _make_inert(key: tuple[tuple[str, ...], markers.Wording, tuple[str, ...]]) -> list[str]:
+    texts, wording, added_tokens = key
+    return [markers.make_inert(text, wording, added_tokens) for text in texts]
+
+
+# Every step's prompt shows the same texts, which are escaped for the first.
+_inert_texts = Memo(_make_inert, lambda _, texts: 2 * sum(map(len, texts)) + 64 * len(texts), 2**25)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja reaches a step's fields only after an AttributeError, which is most of its time.
+        if type(obj) is dict and attribute in _STEP_FIELDS and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
 @cache
 def _compile(template: str) -> jinja2.Template:
     # Sandboxed, because a template arrives with downloaded weights.
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
+    environment = _Sandbox(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(template)
