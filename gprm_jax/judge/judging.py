@@ -1,6 +1,5 @@
 """Judging solutions step by step."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, cast
@@ -9,6 +8,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Generator, LocalGenerator, Request, derive_seed
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
+from gprm_jax.judge.fitting import fewest_to_drop
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.remote_scoring import EndpointFailed, RemoteScoring
@@ -93,19 +93,22 @@ class Judging:
         self, trace: Trace, step: int, verdicts: Sequence[bool | None]
     ) -> tuple[tuple[Message, ...], int]:
         """The prompt, less as few of the solution's last steps as the context demands."""
-        protocol, excess = self.protocol, self.scoring.excess
+        protocol = self.protocol
+        tried: dict[int, tuple[tuple[Message, ...], int]] = {}
 
-        def without(dropped: int) -> tuple[Message, ...]:
-            return protocol.messages(trace, step, verdicts, self.scoring.added_tokens, dropped)
+        def fits_without(dropped: int) -> bool:
+            if dropped not in tried:
+                chat = protocol.messages(trace, step, verdicts, self.scoring.added_tokens, dropped)
+                excess = self.scoring.excess(chat)
+                tried[dropped] = chat if excess <= 0 else (), excess
+            return tried[dropped][1] <= 0
 
-        if excess(whole := without(0)) <= 0:
-            return whole, 0
         later = len(trace.steps) - step - 1
-        dropped = bisect_left(range(later + 1), True, key=lambda n: excess(without(n)) <= 0)
+        dropped = fewest_to_drop(trace, later, fits_without)
         if dropped > later:
             raise InputError(
                 f"Too long: without any later step, the prompt for step {step + 1} still has "
-                f"{excess(without(later))} tokens more than fit beside "
+                f"at least {tried[later][1]} tokens more than fit beside "
                 f"max_new_tokens={protocol.max_new_tokens} in the model's context and the cache."
             )
-        return without(dropped), dropped
+        return tried[dropped][0], dropped

@@ -16,6 +16,8 @@ from gprm_jax.model.tokenizer import Message
 
 # Tokens for what may stand between an answer and its verdict, such as the end of a thought.
 _SLACK = 8
+# A verdict is nearly always within this many tokens of its answer's end.
+_TAIL = 16
 
 
 class Score(NamedTuple):
@@ -42,8 +44,9 @@ class TokenScoring:
             )
 
     def excess(self, messages: tuple[Message, ...]) -> int:
-        """By how many tokens a prompt is too long."""
-        return len(self._tokenizer.prompt_ids(messages, self._protocol.thinking)) - self._room
+        """Return by how many tokens a prompt is too long: for a huge one, by how many at least."""
+        length = self._tokenizer.prompt_length(messages, self._protocol.thinking, self._room)
+        return length - self._room
 
     def score(self, asked: Request, answers: Sequence[Completion]) -> Task[list[Score]]:
         requests, forced = zip(*(self._request(asked, a) for a in answers), strict=True)
@@ -55,16 +58,11 @@ class TokenScoring:
         protocol, tokenizer = self._protocol, self._tokenizer
         ids = answer.ids[:-1] if answer.ids[-1] in tokenizer.stop_ids else answer.ids
         text, in_thought = answer.text, opens_thought(tokenizer, asked)
-
-        def reach(count: int) -> int:
-            return len(tokenizer.decode(ids[:count]))
-
         if verdict := protocol.verdict(answer, in_thought):
             # The tokens at a verdict's edges may hold more, as " [" and "]**" do. Both get it.
-            first = bisect_left(range(len(ids) + 1), verdict.start + 1, key=reach) - 1
-            last = bisect_left(range(len(ids) + 1), verdict.end, key=reach)
-            before, after = text[reach(first) : verdict.start], text[verdict.end : reach(last)]
-            ids, text = ids[:first], text[: reach(first)]
+            first, start, end = self._tokens_around(verdict, ids, text)
+            before, after = text[start : verdict.start], text[verdict.end : end]
+            ids, text = ids[:first], text[:start]
         else:
             thinking = markers.ends_in_thought(markers.THINK * in_thought + text)
             lead = f"\n{markers.END_THINK}\n" * thinking + f"\n{protocol.verdict_heading}"
@@ -72,6 +70,27 @@ class TokenScoring:
             before, after = " " * bool(protocol.verdict_heading), ""
         both = tuple(before + protocol.marker(side) + after for side in (True, False))
         return replace(asked, prefix=text, prefix_ids=ids, continuations=both), verdict is None
+
+    def _tokens_around(
+        self, verdict: markers.Verdict, ids: Sequence[int], text: str
+    ) -> tuple[int, int, int]:
+        """Return the index of the verdict's first token, and the span of its tokens in `text`."""
+        decode = self._tokenizer.decode
+        skipped = max(0, len(ids) - _TAIL)
+        tail = decode(ids[skipped:])
+        offset = len(text) - len(tail)
+
+        def reach(count: int) -> int:
+            return offset + len(decode(ids[skipped:count]))
+
+        # The search keeps to the tail if that starts at a whole character and holds the verdict
+        # after its first token, whose leading space some decoders drop.
+        if "\ufffd" in tail or not text.endswith(tail) or reach(skipped + 1) > verdict.start:
+            skipped = offset = 0
+        counts = range(len(ids) + 1)
+        first = bisect_left(counts, verdict.start + 1, lo=skipped, key=reach) - 1
+        last = bisect_left(counts, verdict.end, lo=first, key=reach)
+        return first, reach(first), reach(last)
 
 
 def average(sample_log_odds: Sequence[float]) -> tuple[float, float]:
