@@ -1,10 +1,14 @@
-"""Compiled programs, kept on disk for the next process."""
+"""What a process needs to run compiled programs: a cache on disk, and JAX's own threads."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
 import jax
+
+from gprm_jax.errors import GprmError
+
+_owner_process: int | None = None  # the one that first opened a local model
 
 
 def keep_compiled_programs() -> None:
@@ -22,3 +26,14 @@ def keep_compiled_programs() -> None:
         (folder := caches / "gprm-jax" / "compiled").mkdir(0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def refuse_forked_child() -> None:
+    """Raise in a fork, which has JAX's state without its threads, so that a program would hang."""
+    global _owner_process
+    _owner_process = _owner_process or os.getpid()
+    if _owner_process != os.getpid():
+        raise GprmError(
+            "A local model cannot be used in a process that was forked after one was loaded. "
+            'Start workers with the "spawn" method, or use threads.'
+        )

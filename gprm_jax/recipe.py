@@ -11,7 +11,7 @@ from gprm_jax.data.preparation import DataSettings
 from gprm_jax.data.teacher import TeacherSettings
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings
-from gprm_jax.generate.engine.engine import EngineSettings
+from gprm_jax.generate.engine.sizes import EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.protocol_changes import read_changes
 from gprm_jax.model.config import Lora, ModelConfig

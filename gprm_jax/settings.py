@@ -1,6 +1,7 @@
 """The base of every settings class: frozen, with unknown keys as errors."""
 
 import difflib
+import os
 from typing import Any, Self
 
 import pydantic
@@ -37,6 +38,16 @@ class Settings(pydantic.BaseModel):
             key = ".".join(map(str, first["loc"]))
             message = first["msg"].removeprefix("Value error, ")
             raise InputError(": ".join(filter(None, [origin, key, message]))) from None
+
+    @classmethod
+    def from_environment(cls, prefix: str) -> Self:
+        """Read each key from the variable that is named `prefix` and the key in capitals."""
+        given = {
+            variable.removeprefix(prefix).lower(): value
+            for variable, value in os.environ.items()
+            if variable.startswith(prefix)
+        }
+        return cls.parse(given, f"{prefix}*")
 
 
 def parse_yaml(text: str, origin: str) -> Any:

@@ -96,14 +96,22 @@ def mesh_of(config, data=1, fsdp=1, tensor=1):
     return training_mesh(sizes, config, jax.devices()[: data * fsdp * tensor])
 
 
+def sizes_of(config, tensor=1, **sizes):
+    from gprm_jax.generate.engine.sizes import Chips, EngineSettings, choose_sizes
+
+    defaults = {"slots": 8, "cache_tokens": 2048, "prefill_tokens": 64, "page_size": 8}
+    settings, chips = EngineSettings(**(defaults | sizes)), Chips("cpu", "cpu", tensor, None)
+    return choose_sizes(settings, config, "float32", chips, "interactive")
+
+
 def engine_of(model, mesh=None, dtype="float32", **sizes):
-    from gprm_jax.generate.engine.engine import Engine, EngineSettings
+    from gprm_jax.generate.engine.engine import Engine
     from gprm_jax.generate.engine.reshard import decoding_copy
 
     mesh = mesh or mesh_of(model.config)
-    decoder = decoding_copy(model.config, model.read_weights(mesh), mesh, dtype)
-    defaults = {"slots": 8, "cache_tokens": 2048, "prefill_tokens": 64, "page_size": 8}
-    return Engine(decoder, model.tokenizer, EngineSettings(**(defaults | sizes)))
+    sizes = sizes_of(model.config, **({"tensor": mesh.size} | sizes))
+    copy = decoding_copy(model.config, model.read_weights(mesh), mesh, dtype, sizes.tensor)
+    return Engine(copy, model.tokenizer, sizes)
 
 
 def complete(generator, requests):
@@ -154,7 +162,7 @@ class Scripted:
     An answer that ends in "..." is cut off. One without a verdict leans to correct.
     """
 
-    concurrency = 4
+    concurrency, spare_rows = 4, 0
 
     def __init__(self, tokenizer, answers, max_length=4096):
         self.tokenizer, self.answers, self.max_length = tokenizer, iter(answers), max_length

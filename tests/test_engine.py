@@ -8,9 +8,9 @@ import transformers
 from support import complete, edited_copy, engine_of, load_in_transformers, mesh_of, torch_logits
 
 from gprm_jax import InputError
-from gprm_jax.generate.engine import programs
+from gprm_jax.generate.engine.programs import Programs
 from gprm_jax.generate.engine.sampling import Sampling, choose
-from gprm_jax.generate.engine.scheduler import Branch, Job, Scheduler
+from gprm_jax.generate.engine.scheduler import Job, Scheduler
 from gprm_jax.generate.generator import Request
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.tokenizer import Message
@@ -93,7 +93,7 @@ def test_results_depend_on_neither_batching_nor_cache_size_nor_mesh(tiny, engine
         engine_of(tiny, cache_tokens=128),  # queues and evicts
         engine_of(tiny, mesh_of(tiny.config, fsdp=8)),  # two replicas of four chips
     ]
-    assert dict(others[-1].model.mesh.shape) == {"data": 2, "fsdp": 1, "tensor": 4}
+    assert dict(others[-1].batcher.programs.mesh.shape) == {"data": 2, "fsdp": 1, "tensor": 4}
     for other in others:
         assert ids_of(complete(other, MIXED * 2)) == ids_of(alone) * 2
 
@@ -106,7 +106,7 @@ def test_seeds_and_samples_differ(engine):
 def test_a_prompt_is_prefilled_once_even_for_more_samples_than_slots(engine):
     request = ask("abcdefghijklmnopqrstuvwxyz", n=20)
     complete(engine, [request])
-    assert engine.prefilled_tokens == len(engine.tokenizer.prompt_ids(request.messages, False)) - 1
+    assert engine.batcher.prefilled_tokens == len(engine.tokenizer.prompt_ids(request.messages, False)) - 1
 
 
 def test_no_id_beyond_the_tokenizer_is_sampled(tiny, engine):
@@ -124,12 +124,13 @@ def test_every_declared_stop_token_stops_early(tiny_folder, tmp_path, engine, mo
     folder = edited_copy(
         tiny_folder, tmp_path / "m", "generation_config.json", eos_token_id=[2, stop]
     )
-    calls, decode = [], programs.decode
-    monkeypatch.setattr(programs, "decode", lambda *given: calls.append(1) or decode(*given))
+    calls, decode = [], Programs.decode
+    monkeypatch.setattr(Programs, "decode", lambda *a: calls.append(decode(*a)) or calls[-1])
     [[stopped]] = complete(engine_of(StoredModel(folder)), [request])
     assert (stopped.ids, stopped.finish_reason) == (free.ids[: free.ids.index(stop) + 1], "stop")
     assert stopped.text == engine.tokenizer.decode(stopped.ids[:-1])
-    assert len(calls) == 1
+    # The dispatch that was already planned finds the row ended, and takes no step.
+    assert [int((decoded.tokens >= 0).sum()) for _, decoded in calls] == [len(stopped.ids), 0]
 
 
 def test_a_stop_string_ends_the_text_before_it(engine):
@@ -154,10 +155,10 @@ def test_cancelling_frees_the_slots_and_spares_the_rest(tiny):
 def test_a_follow_up_goes_before_newcomers_that_would_evict_its_prompt(tiny):
     engine, stem = engine_of(tiny, cache_tokens=128), "abcdefgh" * 10
     complete(engine, [ask(stem + "1")])
-    newcomer, before = engine.submit(ask("zyxwvuts" * 10)), engine.prefilled_tokens
+    newcomer, before = engine.submit(ask("zyxwvuts" * 10)), engine.batcher.prefilled_tokens
     follow_up = engine.submit(ask(stem + "2"))
     assert list(engine.receive([newcomer, follow_up])) == [follow_up]
-    assert engine.prefilled_tokens - before < 24
+    assert engine.batcher.prefilled_tokens - before < 24
     assert list(engine.receive([newcomer])) == [newcomer]
 
 
@@ -165,29 +166,28 @@ def test_a_request_that_found_nothing_in_the_cache_is_not_overtaken_for_ever():
     scheduler = Scheduler(replicas=1, slots=4, pages=4, page_size=8)
     scheduler.replicas[0].pool.remember([b"known"], [1])
     for ticket in range(20):
-        job = Job(ticket, ask("q"), (), [b"known" if ticket else b"new"], [None])
-        scheduler.queue(job, [Branch(job, 0, 1)])
+        scheduler.queue(Job(ticket, ask("q"), (), [b"known" if ticket else b"new"], [[]]))
     assert [branch.job.ticket for branch in scheduler.waiting] == [1, 2, 3, 0, *range(4, 20)]
 
 
 def test_sampling_settings_never_recompile(engine):
     complete(engine, [ask("q")])
-    before = programs.decode._cache_size(), programs.prefill._cache_size()
+    before = Programs.decode._cache_size(), Programs.prefill._cache_size()
     complete(engine, [ask("r", temperature=0.5, top_k=3, top_p=0.7, max_new_tokens=77, seed=9)])
-    assert (programs.decode._cache_size(), programs.prefill._cache_size()) == before
+    assert (Programs.decode._cache_size(), Programs.prefill._cache_size()) == before
 
 
-def test_any_mix_of_requests_needs_five_shapes(engine, monkeypatch):
-    shapes = set()
+def test_any_mix_of_requests_needs_five_shapes(tiny, monkeypatch):
+    engine, shapes = engine_of(tiny, slots=32), set()
 
     def watch(name):
-        program = getattr(programs, name)
+        program = getattr(Programs, name)
 
-        def watched(model, cache, rows, *rest):
+        def watched(programs, weights, cache, rows, *rest):
             shapes.add((name, *(array.shape for array in jax.tree.leaves(rows))))
-            return program(model, cache, rows, *rest)
+            return program(programs, weights, cache, rows, *rest)
 
-        monkeypatch.setattr(programs, name, watched)
+        monkeypatch.setattr(Programs, name, watched)
 
     watch("prefill")
     watch("decode")

@@ -1,6 +1,5 @@
 """The same work in gprm-jax, through the code that `gprm run` and `Judge` use."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,9 @@ import jax
 from laps import Workload, given_workload, jax_laps
 
 from gprm_jax.data.datasets import Record
-from gprm_jax.generate.engine.engine import Engine, EngineSettings
+from gprm_jax.generate.engine.engine import Engine
+from gprm_jax.generate.engine.sizes import Chips, EngineSettings
+from gprm_jax.generate.load import engine_settings, sizes_for
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment
@@ -19,7 +20,7 @@ from gprm_jax.model.forest import Example
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import MeshSettings, training_mesh
 from gprm_jax.train.cost import training_flops
-from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
+from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings, rollout_sizes
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.programs import Programs, TokenLoss
 from gprm_jax.train.settings import TrainSettings
@@ -69,7 +70,8 @@ def grpo(work: Workload, model: StoredModel) -> Lap:
     learner = learner_for(work, model, settings, GrpoLoss(settings.clip, settings.kl_weight))
     reference = jax.tree.map(lambda w: w.astype(work["dtype"], copy=True), learner.trainable)
     protocol = Protocol(template="{{ current.text }}", max_new_tokens=new_tokens)
-    sizes = EngineSettings(slots=rollouts, cache_tokens=2 * tree)
+    engine, chips = EngineSettings(cache_tokens=2 * tree), Chips.here()
+    sizes = rollout_sizes(engine, settings, model.config, learner.mesh, work["dtype"], chips)
     objective = Grpo(learner, protocol, model.tokenizer, settings, sizes, reference, 0)
     records = [Record(Trace("unused", [work["text"]], labels=[True]), 0)]
 
@@ -94,17 +96,18 @@ class Imposed(Judging):
 
 def judge(work: Workload, model: StoredModel) -> Lap:
     model.tokenizer.stop_ids = (-1,)  # every answer has the same length, on both sides
-    sizes = EngineSettings(cache_tokens=8192, guess="--no-guessing" not in sys.argv)
+    purpose = "file" if len(work["solutions"]) > 1 else "interactive"
+    sizes = sizes_for(model, work["dtype"], engine_settings(work["cache_tokens"]), purpose)
     engine = Engine.load(model, work["dtype"], sizes)
     protocol = Protocol(layout=work["layout"], max_new_tokens=work["new_tokens"])
     traces = [Trace.from_dict(row) for row in work["solutions"]]
 
     def lap() -> dict[str, Any]:
         engine.clear()  # no lap finds the prompts of the one before
-        model.tokenizer.prompt_ids.cache_clear()
-        judging, before = Imposed(engine, protocol), engine.prefilled_tokens
+        model.tokenizer.clear_cache()
+        judging, before = Imposed(engine, protocol), engine.batcher.prefilled_tokens
         texts = [step.analysis for judgment in judging.stream(traces) for step in judgment.steps]
-        prefilled = engine.prefilled_tokens - before
+        prefilled = engine.batcher.prefilled_tokens - before
         return {"texts": texts, "redone": judging.judged / len(texts) - 1, "prefilled": prefilled}
 
     return lap

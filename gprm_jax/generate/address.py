@@ -41,12 +41,7 @@ class Address:
         self.url = self.url.rstrip("/").removesuffix("/chat/completions")
         self.url += "" if parts.path.strip("/") else "/v1"
         self._key = next(filter(None, map(os.environ.get, _KEY_VARIABLES)), "").strip()
-        given = {
-            variable.removeprefix(_PREFIX).lower(): value
-            for variable, value in os.environ.items()
-            if variable.startswith(_PREFIX)
-        }
-        self.patience = Patience.parse(given, f"{_PREFIX}*")
+        self.patience = Patience.from_environment(_PREFIX)
 
     @cached_property
     def client(self) -> Any:

@@ -20,6 +20,8 @@ _LONGEST_BACKOFF = 60
 
 
 class Endpoint:
+    spare_rows = 0  # every call is paid for
+
     def __init__(self, address: Address, store: ReplyStore | None = None) -> None:
         self.concurrency, self.usage = address.patience.concurrency, Usage()
         self._api, self._address, self._store = ChatApi(address), address, store

@@ -84,11 +84,15 @@ class Generator(Protocol):
     concurrency: int  # how many requests keep it busy
     usage: Usage
 
+    @property
+    def spare_rows(self) -> int:
+        """How many more samples could be drawn right now at almost no cost."""
+
     def submit(self, request: Request) -> int:
         """Queue a request and return its ticket."""
 
     def receive(self, tickets: Collection[int]) -> dict[int, list[Completion]]:
-        """Work until at least one of `tickets` is finished, and hand over all that are."""
+        """Wait until at least one of `tickets` is finished, and hand over all that are."""
 
     def cancel(self, ticket: int) -> None:
         """Drop a request, whatever its state."""

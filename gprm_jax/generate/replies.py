@@ -62,6 +62,8 @@ class ReplyStore:
 class Remembering:
     """A local generator behind a store. An endpoint uses its own, after every single call."""
 
+    spare_rows = 0  # a wrong guess would be stored for good
+
     def __init__(self, generator: Generator, store: ReplyStore) -> None:
         self.concurrency, self.usage = generator.concurrency, generator.usage
         self._generator, self._store = generator, store

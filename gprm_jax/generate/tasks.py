@@ -1,77 +1,150 @@
 """Running many small state machines over one Generator."""
 
 from collections import abc, deque
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Completion, Generator, Request, failure
 
 T = TypeVar("T")
 
-# A task yields requests, is sent their completions in the same order, and returns its result.
-# One that yields no requests is resumed once no other task can be started.
-Task = abc.Generator[list[Request], list[list[Completion]], T]
+
+class Run(NamedTuple):
+    """Asks to run exactly these subtasks: new ones are started, and those left out are cancelled.
+
+    With `wait` the task is resumed when one of them ends, and otherwise as soon as no other task
+    can be started.
+    """
+
+    subtasks: "abc.Sequence[Subtask[Any]]"
+    wait: bool = True
+
+
+# A task yields requests and is sent their completions in the same order, or it yields a `Run`.
+Task = abc.Generator[list[Request] | Run, list[list[Completion]], T]
 
 # Results wait in memory behind a slow task; this bounds them, in multiples of the concurrency.
 _BACKLOG = 8
 
 
-@dataclass
-class _Running(Generic[T]):
-    number: int
+@dataclass(eq=False)
+class Subtask(Generic[T]):
+    """A task that advances at its own pace, and what became of it."""
+
     task: Task[T]
+    is_done: bool = False
+    value: T | None = None
+    error: GprmError | None = None
+    # The rest belongs to the runner.
+    parent: "Subtask[Any] | None" = None
+    children: "set[Subtask[Any]]" = field(default_factory=set)
+    is_waiting_for_child: bool = False
     replies: list[list[Completion]] | None = None  # empty where one is still awaited
+    tickets: list[int] = field(default_factory=list)
+
+    def result(self) -> T:
+        if self.error:
+            raise self.error
+        return cast(T, self.value)
 
 
 def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generator[T]:
     """Interleave `tasks`, started lazily, and yield their results in their order."""
-    pending = iter(tasks)
-    owners: dict[int, tuple[_Running[T], int]] = {}
-    results: dict[int, T] = {}
-    resting: deque[_Running[T]] = deque()
-    started = delivered = 0
-
-    def advance(running: _Running[T]) -> None:
-        while running.replies is None or all(running.replies):
-            try:
-                requests = running.task.send(running.replies)  # type: ignore[arg-type]
-            except StopIteration as finished:
-                results[running.number] = finished.value
-                return
-            running.replies = [[] for _ in requests]
-            if not requests:
-                return resting.append(running)
-            for place, request in enumerate(requests):
-                try:
-                    owners[generator.submit(request)] = running, place
-                except InputError as error:  # one task's trouble, as a server's refusal is
-                    running.replies[place] = [failure("too long", str(error))] * request.n
-
+    pending, runner = iter(tasks), _Runner(generator)
+    started: deque[Subtask[T]] = deque()
     try:
         while True:
-            backlog = started - delivered
-            has_room = backlog - len(results) < generator.concurrency
-            has_room &= backlog < _BACKLOG * generator.concurrency
-            if delivered in results:
-                yield results.pop(delivered)
-                delivered += 1
+            has_room = runner.unfinished < generator.concurrency
+            has_room &= len(started) < _BACKLOG * generator.concurrency
+            if runner.ready:
+                runner.advance(runner.ready.popleft())
+            elif started and started[0].is_done:
+                yield started.popleft().result()
             elif has_room and (task := next(pending, None)) is not None:
-                advance(_Running(started, task))
-                started += 1
-            elif resting:
-                advance(resting.popleft())
-            elif owners:
-                for ticket, completions in generator.receive(owners).items():
-                    running, place = owners.pop(ticket)
-                    assert running.replies
-                    running.replies[place] = completions
-                    advance(running)
+                started.append(runner.start(task))
+            elif runner.resting:
+                runner.advance(runner.resting.popleft())
+            elif runner.owners:
+                runner.receive()
             else:
                 return
     finally:
-        for ticket in owners:
+        for ticket in runner.owners:
             generator.cancel(ticket)
+
+
+class _Runner:
+    def __init__(self, generator: Generator) -> None:
+        self.generator, self.unfinished = generator, 0
+        self.ready: deque[Subtask[Any]] = deque()
+        self.resting: deque[Subtask[Any]] = deque()
+        self.owners: dict[int, tuple[Subtask[Any], int]] = {}
+
+    def start(self, task: Task[T]) -> Subtask[T]:
+        self.unfinished += 1
+        self.ready.append(subtask := Subtask(task))
+        return subtask
+
+    def receive(self) -> None:
+        for ticket, completions in self.generator.receive(self.owners).items():
+            subtask, place = self.owners.pop(ticket)
+            assert subtask.replies
+            subtask.replies[place] = completions
+            if all(subtask.replies):
+                self.ready.append(subtask)
+
+    def advance(self, subtask: Subtask[Any]) -> None:
+        if subtask.is_done:  # it was cancelled while it stood in a queue
+            return
+        try:
+            wanted = subtask.task.send(subtask.replies)  # type: ignore[arg-type]
+        except StopIteration as finished:
+            subtask.value = finished.value
+            return self._finish(subtask)
+        except GprmError as error:
+            if not subtask.parent:
+                raise
+            subtask.error = error
+            return self._finish(subtask)
+        if isinstance(wanted, Run):
+            return self._run(subtask, wanted)
+        subtask.replies, subtask.tickets = [[] for _ in wanted], []
+        for place, request in enumerate(wanted):
+            try:
+                subtask.tickets.append(ticket := self.generator.submit(request))
+                self.owners[ticket] = subtask, place
+            except InputError as error:  # one task's trouble, as a server's refusal is
+                subtask.replies[place] = [failure("too long", str(error))] * request.n
+        if all(subtask.replies):
+            self.ready.append(subtask)
+
+    def _run(self, parent: Subtask[Any], run: Run) -> None:
+        for child in parent.children.difference(run.subtasks):
+            self._cancel(child)
+        for child in run.subtasks:
+            if not child.parent:
+                child.parent = parent
+                self.ready.append(child)
+        parent.children, parent.is_waiting_for_child = set(run.subtasks), run.wait
+        if not run.wait:
+            self.resting.append(parent)
+
+    def _finish(self, subtask: Subtask[Any]) -> None:
+        self._cancel(subtask)
+        if not (parent := subtask.parent):
+            self.unfinished -= 1
+        elif parent.is_waiting_for_child:
+            parent.is_waiting_for_child = False
+            self.ready.append(parent)
+
+    def _cancel(self, subtask: Subtask[Any]) -> None:
+        subtask.is_done, subtask.replies = True, None
+        for ticket in subtask.tickets:
+            if self.owners.pop(ticket, None):
+                self.generator.cancel(ticket)
+        while subtask.children:
+            self._cancel(subtask.children.pop())
 
 
 def guarded(task: Task[T]) -> Task[T | GprmError]:
@@ -87,16 +160,11 @@ def results_or_errors(generator: Generator, tasks: abc.Iterable[Task[T]]) -> lis
 
 
 def together(tasks: abc.Sequence[Task[T]]) -> Task[list[T]]:
-    """One task that advances all of `tasks` in step."""
-    results: dict[int, T] = {}
-    replies: dict[int, Any] = dict.fromkeys(range(len(tasks)))
-    while replies:
-        asked = {}
-        for number, reply in replies.items():
-            try:
-                asked[number] = tasks[number].send(reply)
-            except StopIteration as finished:
-                results[number] = finished.value
-        answers = iter((yield [request for requests in asked.values() for request in requests]))
-        replies = {number: [next(answers) for _ in requests] for number, requests in asked.items()}
-    return [results[number] for number in range(len(tasks))]
+    """Run `tasks` side by side, each at its own pace. The first error ends them all."""
+    subtasks = [Subtask(task) for task in tasks]
+    while not all(subtask.is_done for subtask in subtasks):
+        yield Run(subtasks)
+        for subtask in subtasks:
+            if subtask.error:
+                raise subtask.error
+    return [subtask.result() for subtask in subtasks]

@@ -4,21 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from gprm_jax.console import warn
-from gprm_jax.generate.engine.engine import EngineSettings
+from gprm_jax.generate.engine.sizes import DEFAULT_CONTEXT, Chips, Purpose, choose_sizes
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.load import (
     Model,
+    SizesRecord,
     added_tokens,
+    engine_settings,
     open_model,
     resolved_dtype,
-    sizes_that_fit,
     start,
 )
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.protocol_changes import read_changes
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.loading import StoredModel
-from gprm_jax.storage.files import PathLike
+from gprm_jax.storage.files import Path, PathLike
+from gprm_jax.storage.results import meta_file
 
 
 class JudgeChoice:
@@ -32,18 +34,28 @@ class JudgeChoice:
         dtype: str = "auto",
         cache_tokens: int | None = None,
     ) -> None:
-        self.seed, self.dtype, self.sizes = seed, dtype, engine_sizes(cache_tokens)
+        self.seed, self.dtype, self.engine = seed, dtype, engine_settings(cache_tokens)
         changes = read_changes(protocol) | _given(samples=samples, max_new_tokens=max_new_tokens)
         self.model = open_model(model)
         self.protocol = protocol_for(self.model, changes)
 
-    def start(self) -> Generator:
-        return start(self.model, self.dtype, self.sizes)
+    def start(self, purpose: Purpose, results: Path | None = None) -> Generator:
+        """Load the model. Its engine's sizes are recorded beside the file of `results`."""
+        record = SizesRecord(meta_file(results), "judge") if results else None
+        return start(self.model, self.dtype, self.engine, purpose, record)
+
+    def context_tokens(self) -> int:
+        """Return the longest sequence that the cache would allow, or raise if it cannot fit."""
+        if not isinstance(self.model, StoredModel):
+            return (
+                DEFAULT_CONTEXT if self.engine.cache_tokens == "auto" else self.engine.cache_tokens
+            )
+        case = self.engine, self.model.config, resolved_dtype(self.model, self.dtype), Chips.here()
+        return choose_sizes(*case, "file", warn=lambda _: None).context_tokens  # `start` warns
 
     def origin(self) -> dict[str, Any]:
         """What judgments depend on, besides the traces."""
-        # A fingerprint downloads the weights, which is in vain if they do not fit.
-        self.sizes = sizes_that_fit(self.model, self.dtype, self.sizes)
+        self.context_tokens()  # a fingerprint downloads the weights, in vain if they do not fit
         made_with = {"model": self.model.fingerprint(), "protocol": self.protocol.model_dump()}
         return made_with | {"seed": self.seed, "dtype": resolved_dtype(self.model, self.dtype)}
 
@@ -67,10 +79,6 @@ def protocol_for(
             "Its wording may differ from what the model was trained on."
         )
     return protocol
-
-
-def engine_sizes(cache_tokens: int | None) -> EngineSettings:
-    return EngineSettings.parse(_given(cache_tokens=cache_tokens), "")
 
 
 def _given(**values: Any) -> dict[str, Any]:

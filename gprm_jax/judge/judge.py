@@ -43,7 +43,7 @@ class Judge:
         "r-prm", a mapping or YAML file of protocol keys, or a `.jinja` template.
         """
         choice = JudgeChoice(model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens)
-        return cls(choice.start(), choice.protocol, seed)
+        return cls(choice.start("interactive"), choice.protocol, seed)
 
     def __call__(self, problem: str, steps: Sequence[str] | str) -> Judgment:
         """Judge one solution, given as a list of steps or as one text."""

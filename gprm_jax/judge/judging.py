@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self, cast
 
 from gprm_jax.errors import InputError
+from gprm_jax.generate.engine.sizes import Purpose
 from gprm_jax.generate.generator import Generator, LocalGenerator, Request, derive_seed
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
@@ -13,9 +14,10 @@ from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.remote_scoring import EndpointFailed, RemoteScoring
 from gprm_jax.judge.scoring import TokenScoring, average
-from gprm_jax.judge.speculation import Guessing
+from gprm_jax.judge.speculation import judge_steps
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
+from gprm_jax.storage.files import Path
 
 
 class Judging:
@@ -28,13 +30,10 @@ class Judging:
             if hasattr(generator, "tokenizer")
             else RemoteScoring(protocol)
         )
-        # An endpoint has none: each of its calls is paid for.
-        slots = getattr(generator, "slots_to_guess_in", 0)
-        self._guessing = Guessing(slots // protocol.samples, protocol.history)
 
     @classmethod
-    def of(cls, choice: JudgeChoice) -> Self:
-        return cls(choice.start(), choice.protocol, choice.seed)
+    def of(cls, choice: JudgeChoice, purpose: Purpose, results: Path) -> Self:
+        return cls(choice.start(purpose, results), choice.protocol, choice.seed)
 
     def stream(
         self, traces: Iterable[Trace | Mapping[str, Any]], stop_at_error: bool = False
@@ -55,8 +54,13 @@ class Judging:
     def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
         # The last step's prompt cannot be shortened: fail before paying for the others.
         self.fit(trace, len(trace.steps) - 1, [True] * len(trace.steps))
-        judge = partial(self.step, trace)
-        steps = yield from self._guessing.steps(judge, len(trace.steps), stop_at_error)
+        steps = yield from judge_steps(
+            partial(self.step, trace),
+            len(trace.steps),
+            has_spare_rows=lambda: self.generator.spare_rows >= self.protocol.samples,
+            needs_history=self.protocol.history,
+            stop_at_error=stop_at_error,
+        )
         return Judgment(id=trace.id, steps=tuple(steps), trace=trace)
 
     def step(self, trace: Trace, verdicts: Sequence[bool | None]) -> Task[StepJudgment]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from pydantic import PositiveInt
 
@@ -80,11 +80,19 @@ def training_mesh(
     return _mesh(devices, (data, fsdp, tensor))
 
 
-def decoding_mesh(config: ModelConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    """As much tensor parallelism as the model and one host allow; the other chips are replicas."""
+def decoding_mesh(
+    config: ModelConfig, devices: Sequence[Any] | None = None, tensor: int | None = None
+) -> Mesh:
+    """Split `devices` into replicas of `tensor` chips, by default as wide as a host allows."""
     devices = devices or jax.local_devices()
-    tensor = np.gcd.reduce([devices_per_host(devices), *_tensor_split_sizes(config).values()])
+    tensor = tensor or tensor_sizes(config, devices_per_host(devices))[-1]
     return _mesh(devices, (len(devices) // tensor, 1, tensor))
+
+
+def tensor_sizes(config: ModelConfig, chips: int) -> list[int]:
+    """List the degrees of tensor parallelism that divide the model and `chips`, smallest first."""
+    widest = math.gcd(chips, *_tensor_split_sizes(config).values())
+    return [size for size in range(1, widest + 1) if widest % size == 0]
 
 
 def storage_mesh(config: ModelConfig) -> Mesh:
@@ -94,12 +102,20 @@ def storage_mesh(config: ModelConfig) -> Mesh:
     return _mesh(devices[:fsdp], (1, fsdp, 1))
 
 
+def reshaped(mesh: Any, shape: tuple[int, int, int]) -> Any:
+    """Return the same devices, real or abstract, with other sizes for the three axes."""
+    if isinstance(mesh, Mesh):
+        return _mesh(list(mesh.devices.flat), shape)
+    return mesh.update(axis_sizes=shape)
+
+
 def devices_per_host(devices: Sequence[Any]) -> int:
     return len(devices) // len({device.process_index for device in devices})
 
 
-def platform(mesh: Mesh) -> str:
-    return mesh.devices.flat[0].platform
+def platform(mesh: Mesh | AbstractMesh) -> str:
+    """Name the kind of device. A mesh without devices stands for a TPU slice to lower for."""
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else "tpu"
 
 
 def compute_dtype(name: str, mesh: Mesh) -> str:

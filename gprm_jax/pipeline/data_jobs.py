@@ -107,7 +107,7 @@ class DataJob:
     def ask(self, funnel: Funnel, tasks: Iterable[Task[T]]) -> Iterator[T]:
         assert self.teacher_model
         replies, recipe = self.output.work / "replies.sqlite", self.recipe
-        generator = start(self.teacher_model, recipe.dtype, recipe.engine, replies)
+        generator = start(self.teacher_model, recipe.dtype, recipe.engine, "file", replies=replies)
         self.usage = generator.usage
         with progress(funnel.stage, None) as show, closing(run_tasks(generator, tasks)) as results:
             for done, result in enumerate(results, start=1):

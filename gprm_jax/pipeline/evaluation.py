@@ -80,9 +80,9 @@ class Evaluation:
             raise InputError(f"{self.source.name} holds labels, but no trajectory to judge.")
         every_step = self.all_steps or benchmark.needs_every_step
         origin = {"data": self._data_digest(), "all_steps": every_step, **choice.origin()}
-        origin["cache_tokens"] = choice.sizes.cache_tokens  # which decides what is shortened
+        origin["cache_tokens"] = choice.context_tokens()  # which decides what is shortened
         out = self._folder(origin)
-        judging = cache(lambda: Judging.of(choice))
+        judging = cache(lambda: Judging.of(choice, "file", out / "judgments.jsonl"))
 
         def work(cases: Iterable[Case]) -> Iterator[Result]:
             tasks = (benchmark.judge(judging(), case, every_step) for case in cases)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import tee
+from itertools import islice, tee
 from typing import Any
 
 from gprm_jax.console import output, say
@@ -41,7 +41,8 @@ def judge_file(file: TraceFile, out: Path, choice: JudgeChoice) -> dict[str, Any
     require_output_file(out)
     file.source.refuse_as_output(out)
     results = ResultFile(out, {"input": file.source.fingerprint(), **choice.origin()})
-    judging = cache(lambda: Judging.of(choice))
+    is_one_solution = len(list(islice(file.rows(), 2))) == 1
+    judging = cache(lambda: Judging.of(choice, "interactive" if is_one_solution else "file", out))
 
     def work(rows: Iterable[Trace | BadRow]) -> Iterator[Result]:
         in_order, ahead = tee(rows)

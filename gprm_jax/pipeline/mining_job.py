@@ -12,7 +12,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.address import Address
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.generator import derive_seed
-from gprm_jax.generate.load import open_model, resolved_dtype
+from gprm_jax.generate.load import SizesRecord, open_model, resolved_dtype, sizes_for
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.judge.judging import Judging
@@ -49,7 +49,7 @@ def mine(job: DataJob, model_name: str | None) -> Report:
     if model and cases:
         settings, funnel = recipe.mining_settings(), job.funnel("Mining", "steps")
         folder = _chunks_for(job, model, cases, settings.model_dump())
-        engine = Engine.load(model, recipe.dtype, recipe.engine)
+        engine = _engine(job, model)
         cases = list(hard_steps(engine, job.protocol, cases, settings, recipe.seed, folder, funnel))
     return job.write(replace(c.trace, id=c.name, targets=(c.step or 0,)) for c in cases)
 
@@ -65,7 +65,7 @@ def _with_futures(job: DataJob, cases: Sequence[Record]) -> list[Record]:
 def _confidences(
     job: DataJob, model: StoredModel, cases: Sequence[Record]
 ) -> Iterator[float | None]:
-    engine = Engine.load(model, job.recipe.dtype, job.recipe.engine)
+    engine = _engine(job, model)
     judging = Judging(engine, job.protocol, job.recipe.seed)
 
     def rate(places: Sequence[int]) -> list[float | None]:
@@ -74,6 +74,12 @@ def _confidences(
 
     size = job.recipe.mining_settings().chunk_size
     return run_in_chunks("Ranking", _chunks_for(job, model, cases, size), len(cases), size, rate)()
+
+
+def _engine(job: DataJob, model: StoredModel) -> Engine:
+    recipe, record = job.recipe, SizesRecord(job.output.work / "engines.json", "mining")
+    sizes = sizes_for(model, recipe.dtype, recipe.engine, "file", record)
+    return Engine.load(model, recipe.dtype, sizes)
 
 
 def _chunks_for(job: DataJob, model: StoredModel, cases: Sequence[Record], settings: Any) -> Path:

@@ -16,6 +16,7 @@ from gprm_jax.data.sources import Source
 from gprm_jax.data.steps import LabelledSteps
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.engine import Engine
+from gprm_jax.generate.engine.sizes import Chips, choose_sizes
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.model.loading import RUN_MARKER, StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
@@ -149,7 +150,14 @@ class Run:
             self.folder.once("base", start)
         base, validation = self.given or StoredModel(self.path / "base"), self.dataset("validation")
         return Training(
-            recipe, self.protocol, self.mesh, self.dtype, base, validation, self.profile
+            recipe,
+            self.folder,
+            self.protocol,
+            self.mesh,
+            self.dtype,
+            base,
+            validation,
+            self.profile,
         )
 
     def dataset(self, name: str) -> Dataset:
@@ -159,7 +167,9 @@ class Run:
         return LabelledSteps(self.path / "data" / "steps")
 
     def engine(self, model: StoredModel) -> Engine:
-        return Engine.load(model, self.dtype, self.recipe.engine, self.mesh)
+        case = self.recipe.engine, model.config, self.dtype, Chips.here()
+        sizes = self.folder.engine_sizes("file", partial(choose_sizes, *case, "file"))
+        return Engine.load(model, self.dtype, sizes, self.mesh)
 
     def _mine(self, model: StoredModel, out: Path) -> Summary:
         assert self.recipe.mining

@@ -8,6 +8,8 @@ import yaml
 
 from gprm_jax import hosts, preemption
 from gprm_jax.errors import InputError, Preempted
+from gprm_jax.generate.engine.sizes import Sizes
+from gprm_jax.generate.load import SizesRecord
 from gprm_jax.model.loading import CHECKPOINTS, RUN_MARKER, StoredModel
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.checkpoints import MARKER, DamagedCheckpoint, committed_steps
@@ -90,6 +92,11 @@ class RunFolder:
             summary = work(self.path / stage)
             hosts.on_leader(lambda: write_versioned(self.path / stage / _SUMMARY_FILE, summary))
         return self.summary(stage)
+
+    def engine_sizes(self, name: str, choose: Callable[[Sizes | None], Sizes]) -> Sizes:
+        """Return the sizes of one of the run's engines: the same on all hosts, and on resuming."""
+        record = SizesRecord(self.path / "engines.json", name)
+        return Sizes(**hosts.on_leader(lambda: record.settle(choose).model_dump()))
 
     def trained(self, stage: str) -> StoredModel:
         """A finished stage's model, which is its last step's and no earlier one."""

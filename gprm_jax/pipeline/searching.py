@@ -19,13 +19,22 @@ from gprm_jax.evaluate.search.grader import Grader
 from gprm_jax.evaluate.search.guided import GuidedSettings, search_all
 from gprm_jax.evaluate.search.policy import PolicySettings, Writer
 from gprm_jax.evaluate.search.problems import Problem, Sampled, read_problems, with_gold
+from gprm_jax.generate.engine.sizes import Purpose
 from gprm_jax.generate.generator import Generator, derive_seed
-from gprm_jax.generate.load import Model, added_tokens, resolved_dtype, start
+from gprm_jax.generate.load import (
+    Model,
+    SizesRecord,
+    added_tokens,
+    engine_settings,
+    resolved_dtype,
+    start,
+)
 from gprm_jax.generate.tasks import results_or_errors
-from gprm_jax.judge.choice import JudgeChoice, engine_sizes
+from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judging import Judging
+from gprm_jax.model.loading import StoredModel
 from gprm_jax.storage.files import Path, as_path
-from gprm_jax.storage.results import Result, ResultFile, require_output_file
+from gprm_jax.storage.results import Result, ResultFile, meta_file, require_output_file
 
 _PROBLEMS_AT_ONCE = 16
 
@@ -86,6 +95,7 @@ class Search:
             origin = self._origin(problems)
             out = out or as_path(f"runs/search/{name}-{derive_seed(origin) % 2**32:08x}.jsonl")
             require_output_file(out)
+            self._out = out
             rows = ResultFile(out, origin).fill("Searching", lambda: problems, self._work)
         return about | accuracy.summarise(rows, combine) | {"out": str(out)}
 
@@ -100,19 +110,27 @@ class Search:
             "search": [self.n, self.guided],
             "grading": asdict(self.grading),
             "judge": self.judge and self.judge.origin(),
-            "cache_tokens": self.judge and self.judge.sizes.cache_tokens,
+            "cache_tokens": self.judge and self.judge.context_tokens(),
             "policy": policy,
         }
+
+    @property
+    def _purpose(self) -> Purpose:
+        """Two local models must each leave memory for the other."""
+        models = [self.policy, self.judge and self.judge.model]
+        return "interactive" if all(isinstance(m, StoredModel) for m in models) else "file"
 
     @cached_property
     def _judging(self) -> Judging:
         assert self.judge
-        return Judging.of(self.judge)
+        return Judging.of(self.judge, self._purpose, self._out)
 
     @cached_property
     def _writer(self) -> Writer:
         assert self.policy
-        generator = start(self.policy, self.dtype, engine_sizes(self.policy_cache_tokens))
+        settings = engine_settings(self.policy_cache_tokens)
+        record = SizesRecord(meta_file(self._out), "policy")
+        generator = start(self.policy, self.dtype, settings, self._purpose, record)
         return Writer(generator, self.policy_settings, added_tokens(self.policy))
 
     def _work(self, problems: Iterable[Problem]) -> Iterator[Result]:

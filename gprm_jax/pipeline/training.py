@@ -14,16 +14,18 @@ from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.console import say
 from gprm_jax.data.datasets import Record, labelled_steps
 from gprm_jax.errors import InputError
+from gprm_jax.generate.engine.sizes import Chips
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.conversion import start_model_folder
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.weights import Weights, adapter_specs, random_weights
+from gprm_jax.pipeline.run_folder import RunFolder
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
 from gprm_jax.train.dpo import Dpo, dpo_surrogate
 from gprm_jax.train.footprint import Footprints
-from gprm_jax.train.grpo import Grpo, GrpoLoss
+from gprm_jax.train.grpo import Grpo, GrpoLoss, rollout_sizes
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.loop import train
 from gprm_jax.train.programs import Programs, TokenLoss
@@ -35,6 +37,7 @@ from gprm_jax.train.sft import Sft, sft_loss
 @dataclass(frozen=True)
 class Training:
     recipe: Recipe
+    folder: RunFolder
     protocol: Protocol
     mesh: Mesh
     dtype: str
@@ -87,9 +90,9 @@ class Training:
         loss = GrpoLoss(settings.clip, settings.kl_weight)
         learner = self._learner(start, settings, loss, tokenizer.size, Footprints.grpo)
         reference = self._frozen_copy(learner) if settings.kl_weight else None
-        return Grpo(
-            learner, self.protocol, tokenizer, settings, recipe.engine, reference, recipe.seed
-        )
+        case = recipe.engine, settings, learner.programs.config, self.mesh, self.dtype, Chips.here()
+        sizes = self.folder.engine_sizes("rollout", partial(rollout_sizes, *case))
+        return Grpo(learner, self.protocol, tokenizer, settings, sizes, reference, recipe.seed)
 
     def _frozen_copy(self, learner: Learner) -> Weights:
         """Updates overwrite the trainable arrays, so a reference needs its own."""
@@ -114,7 +117,7 @@ class Training:
             trainable = random_weights(adapter_specs(config), mesh, seed)
         else:
             trainable = start.read_trained(mesh)
-        sizer = Footprints(config, mesh, self.dtype, mesh.local_devices, vocab_size=vocab_size)
+        sizer = Footprints(config, mesh, self.dtype, vocab_size=vocab_size)
         kept = keep_what_fits(sizer, stage, settings, chip_bytes(mesh))
         if kept:
             remedy = f"{stage.__name__}.remat=all"

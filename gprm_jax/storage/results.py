@@ -14,6 +14,8 @@ from gprm_jax.storage.lock import exclusive_file
 T = TypeVar("T")
 Result = dict[str, Any]
 
+ENGINES = "engines"  # the key under which a job records its engines' sizes
+
 
 def json_line(row: Any) -> str:
     return json.dumps(row, ensure_ascii=False) + "\n"
@@ -70,7 +72,9 @@ class ResultFile:
             failed = {
                 place for place, result in enumerate(islice(self, total)) if "error" in result
             }
-            write_versioned(meta_file(self.path), self._origin)
+            before = read_versioned(meta_file(self.path)) if done else {}
+            kept = {ENGINES: before[ENGINES]} if ENGINES in before else {}
+            write_versioned(meta_file(self.path), self._origin | kept)
             if done:
                 say(f"{self.path} already holds {done - len(failed)} results.")
             if done < total:

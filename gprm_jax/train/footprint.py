@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,17 +12,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gprm_jax.generate.engine import programs as engine_programs
-from gprm_jax.generate.engine.engine import EngineSettings
+from gprm_jax.generate.engine.batcher import empty_chunks, empty_newest, empty_slots
 from gprm_jax.generate.engine.reshard import automatic, copy_program, decodes_in_place
-from gprm_jax.generate.engine.rows import empty_chunks, empty_slots
+from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
 from gprm_jax.model.config import ModelConfig
-from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.forest import Forest
 from gprm_jax.model.kept import Kept
-from gprm_jax.model.sharding import decoding_mesh, sharding
+from gprm_jax.model.sharding import reshaped, sharding
 from gprm_jax.model.weights import is_adapter, is_stacked, layer_names, weight_specs
 from gprm_jax.train.dpo import dpo_surrogate
-from gprm_jax.train.grpo import GrpoLoss, GrpoSettings
+from gprm_jax.train.grpo import GrpoLoss, GrpoSettings, rollout_sizes
 from gprm_jax.train.programs import AdamW, MicroBatch, Programs, apply_gradient, start_adam
 from gprm_jax.train.settings import TrainSettings
 from gprm_jax.train.sft import sft_loss
@@ -49,7 +48,6 @@ class Footprints:
     config: ModelConfig
     mesh: Mesh
     dtype: str
-    host: Sequence[Any]  # the devices of one engine
     kept: Kept = ()
     vocab_size: int | None = None  # that the loss is over, if not the model's
 
@@ -68,42 +66,57 @@ class Footprints:
         update = self._update(settings, dpo_surrogate, ("slope",))
         return update._replace(resident=update.resident | self._reference(True))
 
-    def decode(self, sizes: EngineSettings, grpo: GrpoSettings | None) -> Footprint:
-        """A GRPO rollout beside the training state or, without GRPO, the model alone."""
+    def engine_sizes(
+        self, engine: EngineSettings, grpo: GrpoSettings | None, chips: Chips
+    ) -> Sizes:
+        """Choose as a run would on empty `chips`: for a rollout or, without GRPO, for a file."""
+        if not grpo:
+            return choose_sizes(engine, self.config.with_lora(None), self.dtype, chips, "file")
+        held = sum(self._beside_rollout(grpo).values())
+        left = chips._replace(free_bytes=chips.free_bytes and chips.free_bytes - held)
+        return rollout_sizes(engine, grpo, self.config, self.mesh, self.dtype, left)
+
+    def decode(
+        self, sizes: Sizes, grpo: GrpoSettings | None, host: Mesh, uses_kernel: bool
+    ) -> Footprint:
+        """A GRPO rollout beside the training state or, without GRPO, the model alone.
+
+        `host` is any mesh of one host's devices.
+        """
         config = self.config if grpo else self.config.with_lora(None)
-        in_place = decodes_in_place(config, self.mesh)
-        mesh, weights = self._policy(config, in_place)
-        model = Decoder(config, weights, mesh, self.dtype)
-        cache = engine_programs.cache_layout(config, mesh, self.dtype, sizes.pages, sizes.page_size)
-        replicas, width = mesh.shape["data"], sizes.table_width(config.context_length)
-        slots, chunks = jax.tree.map(
+        in_place, replicas = decodes_in_place(config, self.mesh), host.size // sizes.tensor
+        mesh = reshaped(host, (replicas, 1, sizes.tensor))
+        weights = replace(self, mesh=mesh)._weights() if in_place else self._unstacked(config, mesh)
+        real = engine_programs.Programs(
+            config, mesh, self.dtype, sizes.page_size, config.vocab_size, (0,), uses_kernel
+        )
+        cache = [real.pages_layout(sizes.pages)] * config.num_hidden_layers
+        width = sizes.table_width(config, sizes.pages)
+        slots, newest, chunks = jax.tree.map(
             lambda rows: _shape(rows.shape, rows.dtype, mesh, "B"),
             (
-                empty_slots(replicas * sizes.slots, width),
+                empty_slots(replicas * max(sizes.decode_rows), width),
+                empty_newest(replicas, sizes),
                 empty_chunks(replicas * max(sizes.prefill_rows), sizes.page_size, width),
             ),
         )
         programs = {
-            "decode": _lower(
-                mesh, engine_programs.decode, model, cache, slots, config.vocab_size, (0,)
-            ),
-            "prefill": _lower(mesh, engine_programs.prefill, model, cache, chunks),
+            "decode": _lower(mesh, type(real).decode, real, weights, cache, slots, newest),
+            "prefill": _lower(mesh, type(real).prefill, real, weights, cache, chunks),
         }
-        resident = self._state() | self._reference(grpo.kl_weight) if grpo else {}
+        resident = self._beside_rollout(grpo) if grpo else {}
         resident |= {"rollout_copy": 0 if in_place else _bytes(weights), "cache": _bytes(cache)}
         return Footprint(resident, programs)
 
-    def replicas(self) -> int:
-        """How many engine replicas the whole job has."""
-        mesh, _ = self._policy(self.config, decodes_in_place(self.config, self.mesh))
-        return self.mesh.size // mesh.shape["tensor"]
-
-    def copy(self) -> Any:
+    def copy(self, tensor: int) -> Any:
         """The lowered program that feeds the engines."""
         weights = replace(self, mesh=automatic(self.mesh))._weights()
-        return copy_program(self.config, tuple(sorted(weights)), self.mesh, self.dtype).lower(
-            weights
-        )
+        target = automatic(reshaped(self.mesh, (self.mesh.size // tensor, 1, tensor)))
+        program = copy_program(self.config, tuple(sorted(weights)), target, self.dtype)
+        return _lowered(program.trace(weights), self.mesh)
+
+    def _beside_rollout(self, grpo: GrpoSettings) -> dict[str, int]:
+        return self._state() | self._reference(grpo.kl_weight)
 
     def _update(self, settings: TrainSettings, loss: Any, values: tuple[str, ...]) -> Footprint:
         mesh, trainable = self.mesh, self._trainable()
@@ -144,15 +157,8 @@ class Footprints:
         size = _bytes(self._trainable()) * np.dtype(self.dtype).itemsize // 4
         return {"reference": size if is_needed else 0}
 
-    def _policy(self, config: ModelConfig, in_place: bool) -> tuple[Mesh, Shapes]:
-        """One host's engine mesh and weights."""
-        if in_place:
-            mesh = self.mesh.update(
-                devices=np.reshape(self.host, (-1, *self.mesh.devices.shape[1:]))
-            )
-            return mesh, replace(self, mesh=mesh)._weights()
-        mesh = decoding_mesh(config, self.host)
-        return mesh, {
+    def _unstacked(self, config: ModelConfig, mesh: Mesh) -> Shapes:
+        return {
             part: _shape(
                 spec.shape[is_stacked(name) :],
                 self.dtype,
@@ -182,7 +188,12 @@ def _lower(mesh: Mesh, program: Any, *arguments: Any) -> Callable[[], Any]:
 
 def _lower_now(mesh: Mesh, program: Any, arguments: tuple[Any, ...]) -> Any:
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return program.lower(*arguments)
+        return _lowered(program.trace(*arguments), mesh)
+
+
+def _lowered(traced: Any, mesh: Mesh) -> Any:
+    """A mesh without devices cannot say what to lower for."""
+    return traced.lower() if isinstance(mesh, Mesh) else traced.lower(lowering_platforms=("tpu",))
 
 
 def _shape(shape: tuple[int, ...], dtype: Any, mesh: Mesh, dimensions: str) -> Any:

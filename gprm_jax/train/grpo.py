@@ -6,15 +6,18 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from gprm_jax import hosts
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.rollouts import Group, sample_groups
-from gprm_jax.generate.engine.engine import Engine, EngineSettings
-from gprm_jax.generate.engine.reshard import decoding_copy
+from gprm_jax.generate.engine.engine import Engine
+from gprm_jax.generate.engine.reshard import decodes_in_place, decoding_copy
+from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
 from gprm_jax.generate.generator import derive_seed
 from gprm_jax.judge.protocol import Protocol
+from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.model.weights import Weights
@@ -58,13 +61,28 @@ def advantages(rewards: Sequence[float]) -> np.ndarray:
     return (np.array(rewards) - np.mean(rewards)) / (np.std(rewards) + 1e-6)
 
 
+def rollout_sizes(
+    engine: EngineSettings,
+    settings: GrpoSettings,
+    config: ModelConfig,
+    mesh: Mesh,
+    dtype: str,
+    chips: Chips,
+    recorded: Sizes | None = None,
+) -> Sizes:
+    """Size the engine that samples beside the training state, which `chips` already hold."""
+    loaded_tensor = mesh.shape["tensor"] if decodes_in_place(config, mesh) else None
+    samples = -(-settings.batch_size * settings.group_size * chips.devices // mesh.size)
+    return choose_sizes(engine, config, dtype, chips, "rollout", recorded, loaded_tensor, samples)
+
+
 @dataclass
 class Grpo:
     learner: Learner
     protocol: Protocol
     tokenizer: ChatTokenizer
     settings: GrpoSettings
-    engine_settings: EngineSettings
+    engine_sizes: Sizes
     reference: Weights | None  # the frozen model for the KL term
     seed: int
 
@@ -90,13 +108,17 @@ class Grpo:
 
     def roll_out(self, records: Sequence[Record], step: int) -> list[Group | None]:
         """The engine lives only here, so its weights and cache are freed for the update."""
-        learner, programs = self.learner, self.learner.programs
-        policy = decoding_copy(programs.config, learner.weights, learner.mesh, programs.dtype)
-        engine = Engine(policy, self.tokenizer, self.engine_settings)
+        learner, programs, sizes = self.learner, self.learner.programs, self.engine_sizes
+        policy = decoding_copy(
+            programs.config, learner.weights, learner.mesh, programs.dtype, sizes.tensor
+        )
+        engine = Engine(policy, self.tokenizer, sizes)
         places = hosts.own_share(range(len(records) * jax.process_count()))
         seeds = [derive_seed(self.seed, "grpo", step, place) for place in places]
         size = self.settings.group_size
-        return sample_groups(engine, self.protocol, records, seeds, size, learner.max_length)
+        groups = sample_groups(engine, self.protocol, records, seeds, size, learner.max_length)
+        engine.clear()  # its thread may hold on to it a moment longer
+        return groups
 
     def micro_batches(
         self, groups: Sequence[Group], too_long: int

@@ -8,9 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.generator import Generator, Request, derive_seed
-from gprm_jax.generate.load import added_tokens, open_model, start
+from gprm_jax.generate.load import added_tokens, engine_settings, open_model, start
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.choice import engine_sizes
 from gprm_jax.judge.markers import Wording, make_inert
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.settings import Settings
@@ -95,5 +94,5 @@ class Policy:
         opened = open_model(model)
         values = {"temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
         settings = PolicySettings.parse(values | {"instruction": instruction, "seed": seed}, "")
-        generator = start(opened, dtype, engine_sizes(cache_tokens))
+        generator = start(opened, dtype, engine_settings(cache_tokens), "interactive")
         return cls(generator, settings, added_tokens(opened))

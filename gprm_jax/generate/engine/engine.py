@@ -1,88 +1,65 @@
-"""The local Generator: admit, prefill, decode, finish."""
+"""The local Generator: one loop on a thread of its own, which any number of callers share.
 
+The loop runs only while some caller is waiting in `receive`. A lone caller's requests therefore
+join the same rounds in every run, however fast the host or the devices are. The devices do not
+idle meanwhile, because each round leaves them a dispatch to work on.
+"""
+
+import atexit
 import itertools
-import math
 import threading
+from collections import deque
 from collections.abc import Collection
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
-from pydantic import PositiveInt
 
 from gprm_jax import hosts
-from gprm_jax.compilation import keep_compiled_programs
+from gprm_jax.compilation import keep_compiled_programs, refuse_forked_child
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.generate.engine import programs
+from gprm_jax.generate.engine.batcher import Batcher
+from gprm_jax.generate.engine.kernel_check import with_attention
 from gprm_jax.generate.engine.pages import prefix_keys
-from gprm_jax.generate.engine.reshard import move_to_decoding
-from gprm_jax.generate.engine.rows import (
-    STEPS_PER_DISPATCH,
-    by_row,
-    empty_chunks,
-    empty_slots,
-    fill_slot,
-)
-from gprm_jax.generate.engine.scheduler import NO_FORK, Branch, Job, Scheduler
+from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.reshard import DecodingModel, move_to_decoding
+from gprm_jax.generate.engine.scheduler import Job
+from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.generate.generator import Completion, Request, Usage
-from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.loading import StoredModel
-from gprm_jax.model.sharding import compute_dtype, decoding_mesh, sharding
+from gprm_jax.model.sharding import compute_dtype, decoding_mesh
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.settings import Settings
 
-T = TypeVar("T")
-
-
-class EngineSettings(Settings):
-    """Sizes for each replica."""
-
-    slots: PositiveInt = 32
-    cache_tokens: PositiveInt = 32_768
-    prefill_tokens: PositiveInt = 512
-    page_size: PositiveInt = 32
-    guess: bool = True  # whether free slots judge later steps on guessed verdicts
-
-    @property
-    def pages(self) -> int:
-        # Beside the budget: the spare page, and the one that a longest sequence forks from.
-        return -(-self.cache_tokens // self.page_size) + 2
-
-    # Each number of rows is a compiled program, so there are few.
-    @property
-    def prefill_rows(self) -> tuple[int, ...]:
-        most = max(1, self.prefill_tokens // self.page_size)
-        return -(-most // 4), most
-
-    @property
-    def decode_rows(self) -> tuple[int, ...]:
-        return -(-self.slots // 4), -(-self.slots // 2), self.slots
-
-    def table_width(self, context_length: int) -> int:
-        block = self.page_size * programs.PAGES_PER_BLOCK
-        return -(-min(self.cache_tokens, context_length) // block) * programs.PAGES_PER_BLOCK
+_THREAD_NAME = "gprm-engine"
+_SECONDS_TO_LEAVE = 2
 
 
 class Engine:
-    def __init__(self, model: Decoder, tokenizer: ChatTokenizer, settings: EngineSettings) -> None:
-        self.model, self.tokenizer, self.settings = model, tokenizer, settings
-        self._replicas = model.mesh.shape["data"]
-        self.max_length = min(model.config.context_length, settings.cache_tokens)
-        self.concurrency = 2 * settings.slots * self._replicas
-        # Decoding computes the rows of its smallest batch size whether or not they are in use.
-        self.slots_to_guess_in = settings.guess * settings.decode_rows[0] * self._replicas
-        self.prefilled_tokens, self.usage = 0, Usage()
-        self._table_width = settings.table_width(model.config.context_length)
+    def __init__(self, model: DecodingModel, tokenizer: ChatTokenizer, sizes: Sizes) -> None:
+        refuse_forked_child()
+        config, weights, mesh, dtype = model
+        words = tokenizer.size, tokenizer.stop_ids
+        programs = Programs(config, mesh, dtype, sizes.page_size, *words, uses_kernel=False)
+        self.batcher = Batcher(with_attention(programs, sizes.attention), weights, tokenizer, sizes)
+        self.tokenizer, self.sizes, self.usage = tokenizer, sizes, Usage()
+        self.max_length = sizes.max_length(config)
+        self.concurrency = 2 * sizes.slots * mesh.shape["data"]
+        self._cheap_rows = sizes.cheap_rows * mesh.shape["data"]
         self._tickets = itertools.count()
-        self._finished: dict[int, list[Completion]] = {}
-        self._lock = threading.RLock()
-        self.clear()
+        # `submit` and `cancel` take no lock: an abandoned iterator cancels from within the
+        # garbage collector, on any thread. Each of their changes is one atomic operation.
+        self._submitted: deque[Job] = deque()
+        self._cancelled: deque[int] = deque()
+        self._open_rows: dict[int, int] = {}  # of each ticket that has no reply yet
+        self._replies: dict[int, list[Completion] | Exception] = {}
+        self._changed = threading.Condition()
+        self._awaited: list[frozenset[int]] = []  # by each caller in `receive`
+        self._is_running = False
+        self._only_loop = threading.Lock()  # Ctrl-C may strike before a new thread is noted
+        self._jobs: dict[int, Job] = {}  # those that the batcher has
 
     @classmethod
-    def load(
-        cls, stored: StoredModel, dtype: str, settings: EngineSettings, mesh: Mesh | None = None
-    ) -> Self:
+    def load(cls, stored: StoredModel, dtype: str, sizes: Sizes, mesh: Mesh | None = None) -> Self:
         """An engine on this host's devices. With a job's `mesh`, each host reads only its share."""
         keep_compiled_programs()
         mesh = mesh or decoding_mesh(stored.config)
@@ -90,124 +67,114 @@ class Engine:
         weights = stored.read_weights(mesh, dtype)
         if mesh.is_multi_process:
             hosts.gather(None)  # a device collective would not wait for a slow download
-        return cls(move_to_decoding(stored.config, weights, mesh, dtype), tokenizer, settings)
+        model = move_to_decoding(stored.config, weights, mesh, dtype, sizes.tensor)
+        return cls(model, tokenizer, sizes)
 
-    def clear(self) -> None:
-        """Drop all unfinished work and free the cache. It is allocated again when needed."""
-        sizes = self.settings
-        self._cache: programs.Cache | None = None
-        self._scheduler = Scheduler(self._replicas, sizes.slots, sizes.pages, sizes.page_size)
-
-    def allocate(self) -> None:
-        if self._cache is None:
-            model, sizes = self.model, self.settings
-            layout = programs.cache_layout(
-                model.config, model.mesh, model.dtype, sizes.pages, sizes.page_size
-            )
-            self._cache = jax.tree.map(jnp.zeros_like, layout)
+    @property
+    def spare_rows(self) -> int:
+        return self._cheap_rows - sum(self._open_rows.values())
 
     def submit(self, request: Request) -> int:
-        encode = self.tokenizer.encode
-        prefix = encode(request.prefix) if request.prefix_ids is None else request.prefix_ids
-        context = (*self.tokenizer.prompt_ids(request.messages, request.thinking), *prefix)
-        given = [self.tokenizer.encode_after(request.prefix, c) for c in request.continuations]
-        forced = given or [[]] * request.n
-        limits = [len(ids) or request.max_new_tokens for ids in forced]
-        if len(context) + max(limits) > self.max_length:
+        refuse_forked_child()
+        words = self.tokenizer
+        prefix = words.encode(request.prefix) if request.prefix_ids is None else request.prefix_ids
+        context = words.prompt_ids(request.messages, request.thinking) + tuple(prefix)
+        given = [words.encode_after(request.prefix, text) for text in request.continuations]
+        most_new = max(map(len, given), default=request.max_new_tokens)
+        if len(context) + most_new > self.max_length:
             raise InputError(
-                f"{len(context)} prompt tokens and {max(limits)} new ones exceed the "
+                f"{len(context)} prompt tokens and {most_new} new ones exceed the "
                 f"{self.max_length} that the model's context and the cache allow."
             )
-        keys = prefix_keys(context[:-1], self.settings.page_size)
-        with self._lock:
-            job = Job(next(self._tickets), request, context, keys, [None] * len(forced))
-            self._scheduler.queue(job, [Branch(job, i, limits[i], f) for i, f in enumerate(forced)])
+        keys = prefix_keys(context[:-1], self.sizes.page_size)
+        job = Job(next(self._tickets), request, context, keys, given or [[]] * request.n)
+        self._open_rows[job.ticket] = len(job.forced)
+        self._submitted.append(job)
         return job.ticket
 
     def receive(self, tickets: Collection[int]) -> dict[int, list[Completion]]:
-        with self._lock, jax.set_mesh(self.model.mesh):
-            while not (ready := [ticket for ticket in self._finished if ticket in tickets]):
-                try:
-                    self._advance()
-                except BaseException:  # an interrupt leaves pages promised but not written
-                    self.clear()
-                    raise
-            return {ticket: self._finished.pop(ticket) for ticket in ready}
+        refuse_forked_child()
+        awaited = frozenset(tickets)
+        with self._changed:
+            try:
+                self._awaited.append(awaited)
+                while self._needs_work(awaited):
+                    if not self._is_running:
+                        threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
+                        self._is_running = True
+                    self._changed.wait()
+            finally:
+                self._awaited.remove(awaited)
+            ready = [ticket for ticket in list(self._replies) if ticket in awaited]
+            replies = {}
+            for ticket in ready:
+                if isinstance(reply := self._replies.pop(ticket), Exception):
+                    raise reply
+                replies[ticket] = reply
+        if not replies:
+            raise GprmError("The requests that were waited for have been cancelled.")
+        return replies
 
     def cancel(self, ticket: int) -> None:
-        with self._lock:
-            self._finished.pop(ticket, None)
-            self._scheduler.cancel(ticket)
+        self._open_rows.pop(ticket, None)
+        self._replies.pop(ticket, None)
+        self._cancelled.append(ticket)
 
-    def _advance(self) -> None:
-        self._scheduler.admit()
-        if not any(replica.running for replica in self._scheduler.replicas):
-            raise GprmError("The requests that were waited for have been cancelled.")
-        self.allocate()
-        while any(replica.unfilled for replica in self._scheduler.replicas):
-            self._prefill()
-        self._decode()
+    def clear(self) -> None:
+        """Wait until no caller waits, then drop all unfinished work and free the cache."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_running)
+            for each in (self._submitted, self._open_rows, self._jobs, self.batcher):
+                each.clear()
 
-    def _prefill(self) -> None:
-        size, replicas = self.settings.page_size, self._scheduler.replicas
-        few, many = self.settings.prefill_rows
-        # Two small calls cost less than a half-empty large one.
-        taken = few if all(len(replica.unfilled) <= 2 * few for replica in replicas) else many
-        places = by_row([replica.unfilled[:taken] for replica in replicas], taken)
-        chunks = empty_chunks(taken * len(replicas), size, self._table_width)
-        for row, (branch, page) in places.items():
-            tokens = branch.job.context[:-1][page * size : (page + 1) * size]
-            chunks.token[row, : len(tokens)] = tokens
-            chunks.start[row] = page * size
-            chunks.table[row, : page + 1] = branch.table[: page + 1]
-            self.prefilled_tokens += len(tokens)
-        for replica in replicas:
-            del replica.unfilled[:taken]
-        self._cache = programs.prefill(self.model, self._cache, self._to_devices(chunks))
+    def _needs_work(self, tickets: frozenset[int]) -> bool:
+        is_answered = not tickets.isdisjoint(list(self._replies))
+        return not is_answered and any(ticket in self._open_rows for ticket in tickets)
 
-    def _decode(self) -> None:
-        replicas = self._scheduler.replicas
-        busiest = max(len(replica.running) for replica in replicas)
-        rows = min(rows for rows in self.settings.decode_rows if rows >= busiest)
-        places = by_row([replica.running for replica in replicas], rows)
-        slots = empty_slots(rows * len(replicas), self._table_width)
-        for row, branch in places.items():
-            fill_slot(slots, row, branch)
-            branch.fork = NO_FORK
-        words = self.tokenizer
-        self._cache, *produced = programs.decode(
-            self.model, self._cache, self._to_devices(slots), words.size, words.stop_ids
-        )
-        tokens, logprobs = (array.tolist() for array in jax.device_get(produced))
-        for row, branch in places.items():
-            new = [token for token in tokens[row] if token >= 0]
-            branch.ids += new
-            branch.logprobs += logprobs[row][: len(new)]
-            if completion := self._completion(branch):
-                self._scheduler.retire(replicas[row // rows], branch)
-                job = branch.job
-                job.completions[branch.index] = completion
-                if all(job.completions):
-                    self._finished[job.ticket] = reply = list(filter(None, job.completions))
-                    self.usage.add(len(job.context), sum(len(each.ids) for each in reply))
+    def _run(self) -> None:
+        outcomes: dict[int, list[Completion] | Exception] = {}
+        with self._only_loop, jax.set_mesh(self.batcher.programs.mesh):
+            while self._deliver(outcomes):
+                try:
+                    outcomes = dict(self._round())
+                except Exception as error:  # a failed program takes the cache with it
+                    outcomes = dict.fromkeys(self._jobs, error)
+                    self._jobs.clear()
+                    self.batcher.clear()
 
-    def _completion(self, branch: Branch) -> Completion | None:
-        ids, stops, decode = branch.ids, branch.job.request.stops, self.tokenizer.decode
-        if any(map(math.isnan, branch.logprobs[-STEPS_PER_DISPATCH:])):
-            raise GprmError("The model's logits are not finite. Its weights may be damaged.")
-        ended = not branch.forced and ids[-1] in self.tokenizer.stop_ids
-        if not (ended or stops or len(ids) == branch.limit):
-            return None
-        text = decode(ids[:-1] if ended else ids)
-        if not branch.forced and any(stop in text for stop in stops):
-            while any(stop in decode(ids[:-1]) for stop in stops):
-                ids = ids[:-1]
-            text = decode(ids)
-            text, ended = text[: min(text.find(stop) for stop in stops if stop in text)], True
-        elif not ended and len(ids) < branch.limit:
-            return None
-        reason: Any = "stop" if ended or branch.forced else "length"
-        return Completion(text, reason, tuple(ids), tuple(branch.logprobs[: len(ids)]))
+    def _deliver(self, outcomes: dict[int, list[Completion] | Exception]) -> bool:
+        """Hand over what has ended, and say whether any caller needs another round."""
+        with self._changed:
+            for ticket, outcome in outcomes.items():
+                if self._open_rows.pop(ticket, None):
+                    self._replies[ticket] = outcome
+            self._is_running = any(map(self._needs_work, self._awaited))
+            if outcomes or not self._is_running:
+                self._changed.notify_all()
+            return self._is_running
 
-    def _to_devices(self, rows: T) -> T:
-        return jax.device_put(rows, sharding(self.model.mesh, "B"))
+    def _round(self) -> dict[int, list[Completion]]:
+        scheduler = self.batcher.scheduler
+        while self._cancelled:
+            self._replies.pop(ticket := self._cancelled.popleft(), None)
+            if job := self._jobs.pop(ticket, None):
+                for branch in list(job.branches.values()):
+                    scheduler.retire(branch)
+        while self._submitted:
+            if (job := self._submitted.popleft()).ticket in self._open_rows:
+                self._jobs[job.ticket] = job
+                scheduler.queue(job)
+        replies = {}
+        for job in self.batcher.advance():
+            del self._jobs[job.ticket]
+            replies[job.ticket] = reply = [job.completions[i] for i in range(len(job.forced))]
+            self.usage.add(len(job.context), sum(len(completion.ids) for completion in reply))
+        return replies
+
+
+@atexit.register
+def _let_rounds_end() -> None:
+    """After Ctrl-C a round may still be running, and would crash if XLA were unloaded under it."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(_SECONDS_TO_LEAVE)

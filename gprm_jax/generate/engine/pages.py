@@ -1,21 +1,24 @@
 """Who holds which page of one replica's KV cache, and which prefixes the pages remember."""
 
 import hashlib
-from array import array
+import struct
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-# Padding and finished rows write here, and nothing real reads it.
-SPARE_PAGE = 0
+from gprm_jax.model.attention.paged import SPARE_PAGE
 
 
-def prefix_keys(tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """For each page that `tokens` fill or begin, a digest of all tokens up to its end."""
-    digest = hashlib.blake2b(digest_size=16)
-    keys = []
-    for start in range(0, len(tokens), page_size):
-        digest.update(array("i", tokens[start : start + page_size]))
-        keys.append(digest.digest())
+def prefix_keys(tokens: Sequence[int], page_size: int, known: Sequence[bytes] = ()) -> list[bytes]:
+    """Digest, for each page that `tokens` fill or begin, all tokens up to its end.
+
+    `known` are the keys of the first whole pages, where the caller has them already.
+    """
+    rest = tokens[len(known) * page_size :]
+    data, keys = struct.pack(f"{len(rest)}i", *rest), list(known)
+    key = keys[-1] if keys else bytes(16)
+    for start in range(0, len(data), 4 * page_size):
+        key = hashlib.blake2b(key + data[start : start + 4 * page_size], digest_size=16).digest()
+        keys.append(key)
     return keys
 
 
@@ -38,7 +41,7 @@ class PagePool:
         return pages
 
     def has_room(self, shared: Sequence[int], fresh: int) -> bool:
-        return fresh + sum(page in self._idle for page in shared) <= len(self._idle)
+        return fresh + len(self._idle.keys() & shared) <= len(self._idle)
 
     def take(self, shared: Sequence[int], fresh: int) -> list[int]:
         """Hold the `shared` pages and `fresh` empty ones, and return the latter."""

@@ -1,30 +1,31 @@
 """The engine's two compiled programs, prefill and decode, over a paged KV cache.
 
-A row's page table lists the pages that hold its positions, in order. Rows and pages are split
-between replicas, and a table holds page numbers of its own replica. P is the table's length.
+Rows and pages are split between replicas, and a table holds page numbers of its own replica.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
-from gprm_jax.generate.engine.pages import SPARE_PAGE
 from gprm_jax.generate.engine.sampling import Sampling, choose
-from gprm_jax.model.attention import Attend
-from gprm_jax.model.attention.blockwise import MASKED, Running, extend_softmax, start_softmax
+from gprm_jax.model.attention import Attend, paged
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder, matmul_precision
-from gprm_jax.model.sharding import sharding, split
+from gprm_jax.model.sharding import AXES, platform, sharding, split
+from gprm_jax.model.weights import Weights
 
-PAGES_PER_BLOCK = 4
+# For each layer, its pages.
+Cache = list[Any]
+# (a layer's pages, queries, keys, values) -> (attention's output, the pages with these written)
+PagedAttend = Callable[..., tuple[jax.Array, jax.Array]]
 
-# For each layer, keys and values of shape [pages, K, page size, H].
-Cache = list[tuple[Any, Any]]
-
-_PAGES = split("BK__")
+_PAGES = "B_K_"
 _per_replica = partial(jax.shard_map, check_vma=False)
 
 
@@ -32,7 +33,7 @@ class Chunks(NamedTuple):
     """Prompt tokens, one page to a row."""
 
     token: Any  # [B, page size]
-    start: Any  # [B]
+    end: Any  # [B] the position after the page; 0 in an empty row
     table: Any  # [B, P]
 
 
@@ -40,112 +41,137 @@ class Slots(NamedTuple):
     """Sequences being extended, one to a row."""
 
     token: Any  # [B] the newest token, not yet in the cache
-    position: Any  # [B] its position
+    source: Any  # [B] or, unless this is -1, the row of the last dispatch that drew that token
+    position: Any  # [B] the token's position
     remaining: Any  # [B] tokens still allowed; 0 in an empty slot
     table: Any  # [B, P]
-    fork: Any  # [B, 2] a page to copy first, and where to
+    copy: Any  # [B, 2] a page to copy first, and where to
     forced: Any  # [B, steps] tokens to score instead of sampling, or -1
     sampling: Sampling
 
 
-def cache_layout(config: ModelConfig, mesh: Mesh, dtype: str, pages: int, page_size: int) -> Cache:
-    shape = (mesh.shape["data"] * pages, config.num_key_value_heads, page_size, config.head_dim)
-    half = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, "BK__"))
-    return [(half, half)] * config.num_hidden_layers
+class Decoded(NamedTuple):
+    tokens: Any  # [B, steps] -1 once a row has finished
+    logprobs: Any  # [B, steps]
+    newest: Any  # [most rows] each row's last token, or -1 if it has finished
 
 
-@partial(jax.jit, donate_argnames="cache")
-def prefill(model: Decoder, cache: Cache, chunks: Chunks) -> Cache:
-    """Rows of one prompt may share a call: each layer writes all rows before any attends."""
-    position_BT = chunks.start[:, None] + jnp.arange(chunks.token.shape[1])
-    with matmul_precision(model.dtype):
-        return _forward(model, cache, chunks.token, position_BT, chunks.table)[1]
+@dataclass(frozen=True)
+class Programs:
+    """All that the programs are compiled for, apart from the shapes of their arguments."""
+
+    config: ModelConfig
+    mesh: Mesh
+    dtype: str
+    page_size: int
+    vocab_size: int  # the tokenizer's: the head's further rows are padding, and never sampled
+    stop_ids: tuple[int, ...]
+    uses_kernel: bool
+
+    def pages_layout(self, pages: int) -> jax.ShapeDtypeStruct:
+        """Describe one layer's cache, with `pages` for each replica."""
+        heads = (2 * self.config.num_key_value_heads, self.config.head_dim)
+        shape = (self.mesh.shape["data"] * pages, self.page_size, *heads)
+        return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding(self.mesh, _PAGES))
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="cache")
+    def prefill(self, weights: Weights, cache: Cache, chunks: Chunks) -> Cache:
+        """Rows of one prompt may share a call: each layer writes all rows before any attends."""
+        model = Decoder(self.config, weights, self.mesh, self.dtype)
+        with matmul_precision(self.dtype):
+            return self._forward(model, cache, chunks.token, chunks.end, chunks.table)[1]
+
+    @partial(jax.jit, static_argnums=0, donate_argnames="cache")
+    def decode(
+        self, weights: Weights, cache: Cache, slots: Slots, newest: jax.Array
+    ) -> tuple[Cache, Decoded]:
+        """Draw several tokens for each slot. `newest` is that of the dispatch before."""
+        model = Decoder(self.config, weights, self.mesh, self.dtype)
+        steps = slots.forced.shape[1]
+
+        def unfinished(state: tuple[Any, ...]) -> jax.Array:
+            step, _, token_B, _, _ = state
+            return (step < steps) & (token_B >= 0).any()
+
+        def one_token(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            step, cache, token_B, tokens, logprobs = state
+            live_B, position_B = token_B >= 0, slots.position + step
+            length_B = jnp.where(live_B, position_B + 1, 0)
+            token_BT = jnp.maximum(token_B, 0)[:, None]
+            hidden, cache = self._forward(model, cache, token_BT, length_B, slots.table)
+            forced_B = jax.lax.dynamic_index_in_dim(slots.forced, step, axis=1, keepdims=False)
+            token_B, logprob_B = self._sample(model, hidden, slots.sampling, position_B, forced_B)
+            now = (jnp.arange(steps) == step) & live_B[:, None]
+            tokens = jnp.where(now, token_B[:, None], tokens)
+            logprobs = jnp.where(now, logprob_B[:, None], logprobs)
+            stopped_B = (token_B[:, None] == jnp.array(self.stop_ids)).any(axis=1) & (forced_B < 0)
+            live_B &= ~stopped_B & (step + 1 < slots.remaining)
+            return step + 1, cache, jnp.where(live_B, token_B, -1), tokens, logprobs
+
+        cache = _per_replica(_copy_pages, out_specs=split(_PAGES))(cache, slots.copy)
+        first_B = _per_replica(_first_tokens, out_specs=split("B"))(slots, newest)
+        nothing = jnp.full_like(slots.forced, -1)
+        start = (0, cache, first_B, nothing, nothing.astype(jnp.float32))
+        with matmul_precision(self.dtype):
+            _, cache, last_B, tokens, logprobs = jax.lax.while_loop(unfinished, one_token, start)
+        newest = _per_replica(_overwrite_start, out_specs=split("B"))(newest, last_B)
+        return cache, Decoded(tokens, logprobs, newest)
+
+    def attention(self, length_B: jax.Array, table_BP: jax.Array, queries: int) -> PagedAttend:
+        """Prepare one batch's attention, for all its layers. Each row has `queries` new tokens."""
+        read: Callable[..., jax.Array] = paged.kernel_attention
+        what_to_read: Any = table_BP
+        if not self.uses_kernel:
+            rows = len(length_B) // self.mesh.shape["data"]
+            tiling = paged.choose_tiling(platform(self.mesh), rows, queries, self.page_size)
+            list_tiles = partial(paged.list_tiles, page_size=self.page_size, tiling=tiling)
+            what_to_read = _per_replica(list_tiles, out_specs=split("B"))(table_BP, length_B)
+            read = partial(paged.tiled_attention, rows=tiling.rows)
+
+        @jax.jit  # so that all layers share one trace
+        @_per_replica(out_specs=(split("BTNH"), split(_PAGES)))
+        def attend(*arrays: Any) -> tuple[jax.Array, jax.Array]:
+            length_B, table_BP, what_to_read, pages, q, k, v = arrays
+            pages = paged.write(pages, k, v, length_B, table_BP)
+            return read(q, pages, length_B, what_to_read), pages
+
+        return partial(attend, length_B, table_BP, what_to_read)
+
+    def _forward(
+        self,
+        model: Decoder,
+        cache: Cache,
+        token_BT: jax.Array,
+        length_B: jax.Array,
+        table_BP: jax.Array,
+    ) -> tuple[jax.Array, Cache]:
+        cache, T = list(cache), token_BT.shape[1]
+        paged_attend = self.attention(length_B, table_BP, T)
+
+        def attend_in(layer: int) -> Attend:
+            def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+                mixed, cache[layer] = paged_attend(cache[layer], q, k, v)
+                return mixed
+
+            return attend
+
+        return model.unrolled(token_BT, length_B[:, None] - T + jnp.arange(T), attend_in), cache
+
+    def _sample(self, model: Decoder, hidden_BTD: jax.Array, *rest: Any) -> Any:
+        """Each chip samples for some of the rows, so that none receives all the logits."""
+        logits_BV, rest = jax.reshard((model.logits(hidden_BTD)[:, 0], rest), P(AXES))
+        drawn = _per_replica(choose, out_specs=P(AXES))(logits_BV[:, : self.vocab_size], *rest)
+        return jax.reshard(drawn, split("B"))
 
 
-@partial(jax.jit, donate_argnames="cache", static_argnames=("vocab_size", "stop_ids"))
-def decode(
-    model: Decoder, cache: Cache, slots: Slots, vocab_size: int, stop_ids: tuple[int, ...]
-) -> tuple[Cache, jax.Array, jax.Array]:
-    """Several tokens for each slot, -1 once it has finished, and their log-probabilities."""
-    steps = slots.forced.shape[1]
-    sample = _per_replica(choose, out_specs=split("B"))
-
-    def unfinished(state: tuple[Any, ...]) -> jax.Array:
-        step, _, _, live_B, _, _ = state
-        return (step < steps) & live_B.any()
-
-    def one_token(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        step, cache, token_B, live_B, tokens, logprobs = state
-        position_B = jnp.where(live_B, slots.position + step, 0)
-        table_BP = jnp.where(live_B[:, None], slots.table, SPARE_PAGE)
-        hidden, cache = _forward(model, cache, token_B[:, None], position_B[:, None], table_BP)
-        # Rows of the head beyond the tokenizer's size are padding, and must never be sampled.
-        logits_BV = jax.reshard(model.logits(hidden)[:, 0], split("B_"))[:, :vocab_size]
-        forced_B = jax.lax.dynamic_index_in_dim(slots.forced, step, axis=1, keepdims=False)
-        token_B, logprob_B = sample(logits_BV, slots.sampling, position_B, forced_B)
-        now = jnp.arange(steps) == step
-        tokens = jnp.where(now & live_B[:, None], token_B[:, None], tokens)
-        logprobs = jnp.where(now, logprob_B[:, None], logprobs)
-        stopped_B = (token_B[:, None] == jnp.array(stop_ids)).any(axis=1) & (forced_B < 0)
-        live_B &= ~stopped_B & (step + 1 < slots.remaining)
-        return step + 1, cache, token_B, live_B, tokens, logprobs
-
-    cache = _per_replica(_fork_pages, out_specs=_PAGES)(cache, slots.fork)
-    nothing = jnp.full_like(slots.forced, -1)
-    start = (0, cache, slots.token, slots.remaining > 0, nothing, nothing.astype(jnp.float32))
-    with matmul_precision(model.dtype):
-        _, cache, _, _, tokens, logprobs = jax.lax.while_loop(unfinished, one_token, start)
-    return cache, tokens, logprobs
+def _copy_pages(cache: Cache, copy_B2: jax.Array) -> Cache:
+    return [pages.at[copy_B2[:, 1]].set(pages[copy_B2[:, 0]]) for pages in cache]
 
 
-def _fork_pages(cache: Cache, fork_B2: jax.Array) -> Cache:
-    return jax.tree.map(lambda pages: pages.at[fork_B2[:, 1]].set(pages[fork_B2[:, 0]]), cache)
+def _first_tokens(slots: Slots, newest: jax.Array) -> jax.Array:
+    token_B = jnp.where(slots.source < 0, slots.token, newest[slots.source])
+    return jnp.where(slots.remaining > 0, token_B, -1)
 
 
-def _forward(
-    model: Decoder, cache: Cache, token_BT: jax.Array, position_BT: jax.Array, table_BP: jax.Array
-) -> tuple[jax.Array, Cache]:
-    cache = list(cache)
-    paged = _per_replica(_paged_attention, out_specs=(split("BTNH"), _PAGES))
-
-    def attend_in(layer: int) -> Attend:
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            mixed, cache[layer] = paged(q, k, v, cache[layer], position_BT, table_BP)
-            return mixed
-
-        return attend
-
-    return model.unrolled(token_BT, position_BT, attend_in), cache
-
-
-@jax.jit  # so that all layers share one trace
-def _paged_attention(
-    q_BTNH: jax.Array,
-    k_BTKH: jax.Array,
-    v_BTKH: jax.Array,
-    pages: tuple[jax.Array, jax.Array],
-    position_BT: jax.Array,
-    table_BP: jax.Array,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    B, T, K, H = k_BTKH.shape
-    page_size = pages[0].shape[2]
-    page_BT = jnp.take_along_axis(table_BP, position_BT // page_size, axis=1)
-    place = (page_BT[..., None], jnp.arange(K), position_BT[..., None] % page_size)
-    keys, values = pages[0].at[place].set(k_BTKH), pages[1].at[place].set(v_BTKH)
-
-    q_BKQH = q_BTNH.reshape(B, T, K, -1, H).transpose(0, 2, 3, 1, 4).reshape(B, K, -1, H)
-    position_BQ = jnp.tile(position_BT, (1, q_BKQH.shape[2] // T))
-    S = PAGES_PER_BLOCK * page_size
-
-    def key_block(n: jax.Array, running: Running) -> Running:
-        block = jax.lax.dynamic_slice_in_dim(table_BP, n * PAGES_PER_BLOCK, PAGES_PER_BLOCK, axis=1)
-        where = (block[:, None], jnp.arange(K)[:, None])
-        k_BKSH, v_BKSH = (half[where].reshape(B, K, S, H) for half in (keys, values))
-        scores = jnp.einsum("bkqh,bksh->bkqs", q_BKQH, k_BKSH, preferred_element_type=jnp.float32)
-        visible = n * S + jnp.arange(S) <= position_BQ[:, None, :, None]
-        return extend_softmax(running, jnp.where(visible, scores, MASKED), v_BKSH)
-
-    blocks = position_BT.max() // S + 1
-    _, total, mixed = jax.lax.fori_loop(0, blocks, key_block, start_softmax(q_BKQH))
-    mixed = (mixed / total).astype(q_BTNH.dtype).reshape(B, K, -1, T, H)
-    return mixed.transpose(0, 3, 1, 2, 4).reshape(q_BTNH.shape), (keys, values)
+def _overwrite_start(whole: jax.Array, start: jax.Array) -> jax.Array:
+    return whole.at[: len(start)].set(start)

@@ -1,15 +1,23 @@
 """From weights laid out for training to a model on each host, laid out for decoding."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from gprm_jax.model.config import ModelConfig
-from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.sharding import AXES, decoding_mesh, sharding
 from gprm_jax.model.weights import Weights, is_stacked, layer_names, unstack, weight_specs
+
+
+class DecodingModel(NamedTuple):
+    """A model on one host's chips, whose mesh has an engine's replicas along `data`."""
+
+    config: ModelConfig
+    weights: Weights
+    mesh: Mesh
+    dtype: str
 
 
 def decodes_in_place(config: ModelConfig, mesh: Mesh) -> bool:
@@ -17,28 +25,32 @@ def decodes_in_place(config: ModelConfig, mesh: Mesh) -> bool:
     return config.lora is not None and mesh.shape["fsdp"] == 1
 
 
-def decoding_copy(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Decoder:
+def decoding_copy(
+    config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str, tensor: int
+) -> DecodingModel:
     """Cast, unstack and reshard in one compiled program. Nothing passes through host memory."""
     if decodes_in_place(config, mesh):
         local = Mesh(mesh.local_mesh.devices, AXES, axis_types=mesh.axis_types)
     else:
-        local = decoding_mesh(config, mesh.local_devices)
-        weights = _copy(config, weights, mesh, dtype)
-    return Decoder(config, _relabel(weights, local), local, dtype)
+        local = decoding_mesh(config, mesh.local_devices, tensor)
+        weights = _copy(config, weights, mesh, dtype, tensor)
+    return DecodingModel(config, _relabel(weights, local), local, dtype)
 
 
-def move_to_decoding(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Decoder:
+def move_to_decoding(
+    config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str, tensor: int
+) -> DecodingModel:
     """As `decoding_copy`, but `weights` is emptied one by one, so the model is never held twice."""
-    local = decoding_mesh(config, mesh.local_devices)
+    local = decoding_mesh(config, mesh.local_devices, tensor)
     moved: Weights = {}
     for name in list(weights):
-        moved |= jax.block_until_ready(_copy(config, {name: weights.pop(name)}, mesh, dtype))
-    return Decoder(config, _relabel(moved, local), local, dtype)
+        one = _copy(config, {name: weights.pop(name)}, mesh, dtype, tensor)
+        moved |= jax.block_until_ready(one)
+    return DecodingModel(config, _relabel(moved, local), local, dtype)
 
 
 @cache
-def copy_program(config: ModelConfig, names: tuple[str, ...], mesh: Mesh, dtype: str) -> Any:
-    target = automatic(decoding_mesh(config, list(mesh.devices.flat)))
+def copy_program(config: ModelConfig, names: tuple[str, ...], target: Mesh, dtype: str) -> Any:
     specs = weight_specs(config)
     shardings = {
         part: sharding(target, specs[name].dimensions[is_stacked(name) :])
@@ -54,11 +66,12 @@ def copy_program(config: ModelConfig, names: tuple[str, ...], mesh: Mesh, dtype:
 
 def automatic(mesh: Mesh) -> Mesh:
     """A program with explicit axes cannot end on another mesh than it began on."""
-    return Mesh(mesh.devices, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    return mesh.update(axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def _copy(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str) -> Weights:
-    program = copy_program(config, tuple(sorted(weights)), mesh, dtype)
+def _copy(config: ModelConfig, weights: Weights, mesh: Mesh, dtype: str, tensor: int) -> Weights:
+    target = automatic(decoding_mesh(config, list(mesh.devices.flat), tensor))
+    program = copy_program(config, tuple(sorted(weights)), target, dtype)
     return program(_relabel(weights, automatic(mesh)))
 
 

@@ -1,102 +1,176 @@
-"""Which sequences run where. Nothing here touches a device or reads a clock."""
+"""Which sequences run where, and on which pages. Nothing here touches a device or reads a clock."""
 
+import math
 from bisect import insort
-from collections import deque
 from dataclasses import dataclass, field
 
-from gprm_jax.generate.engine.pages import SPARE_PAGE, PagePool, prefix_keys
+from gprm_jax.generate.engine.pages import PagePool, prefix_keys
 from gprm_jax.generate.generator import Completion, Request
 
-NO_FORK = (SPARE_PAGE, SPARE_PAGE)
+STEPS_PER_DISPATCH = 8
+# A newcomer starts only if every running sequence could still grow by this many tokens.
+_HEADROOM_TOKENS = 64
+
+
+@dataclass(eq=False)
+class Replica:
+    pool: PagePool
+    running: "list[Branch]" = field(default_factory=list)  # oldest first
+    unfilled: "list[tuple[Branch, int]]" = field(default_factory=list)  # pages to prefill, in order
 
 
 @dataclass(eq=False)
 class Job:
+    """A request, tokenised."""
+
     ticket: int
     request: Request
     context: tuple[int, ...]
     keys: list[bytes]  # of the context but its last token, which starts the decoding
-    completions: list[Completion | None]
-    rank: int = 0  # in the queue
+    forced: list[list[int]]  # for each branch the tokens to score, or none if it samples
+    completions: dict[int, Completion] = field(default_factory=dict)
+    branches: "dict[int, Branch]" = field(default_factory=dict)  # those not finished
+    rank: float = 0  # in the queue
+    home: Replica | None = None  # the replica that knows most of the context
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Branch:
-    """One sample of a job, or one continuation to score."""
+    """One sample of a job, or one continuation to score, for as long as it keeps its pages."""
 
     job: Job
     index: int
     limit: int
-    forced: list[int] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    planned: int = 0  # `ids`, and the tokens that the devices are still working on
+    replica: Replica | None = None
     table: list[int] = field(default_factory=list)
-    held: list[int] = field(default_factory=list)
-    fork: tuple[int, int] = NO_FORK
+    copy: tuple[int, int] | None = None  # a page that its first dispatch copies, and where to
 
-
-@dataclass
-class Replica:
-    pool: PagePool
-    running: list[Branch] = field(default_factory=list)
-    unfilled: list[tuple[Branch, int]] = field(default_factory=list)  # pages to prefill, in order
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.job.context + tuple(self.ids)
 
 
 class Scheduler:
-    """A branch starts once it is first in the queue, and a slot and all its pages are free."""
+    """A branch starts with the pages of its prompt, and takes more as it grows.
+
+    When a replica has none left, its youngest branch goes back into the queue.
+    """
 
     def __init__(self, replicas: int, slots: int, pages: int, page_size: int) -> None:
         self.slots, self.page_size = slots, page_size
         self.replicas = [Replica(PagePool(pages)) for _ in range(replicas)]
-        self.waiting: deque[Branch] = deque()
+        self.waiting: list[Branch] = []
 
-    def queue(self, job: Job, branches: list[Branch]) -> None:
+    def queue(self, job: Job) -> None:
         """What is in the cache goes before newcomers evict it, but only so far that none starve."""
-        cached_pages = max(len(replica.pool.find(job.keys)) for replica in self.replicas)
-        job.rank = job.ticket - cached_pages * self.slots * len(self.replicas)
-        for branch in branches:
-            insort(self.waiting, branch, key=lambda branch: branch.job.rank)
+        cached = [len(replica.pool.find(job.keys)) for replica in self.replicas]
+        if cached.count(max(cached)) == 1:
+            job.home = self.replicas[cached.index(max(cached))]
+        # Scoring takes a few steps, on pages that an analysis has just let go of.
+        head_start = math.inf if job.request.continuations else max(cached)
+        job.rank = job.ticket - head_start * self.slots * len(self.replicas)
+        for index, forced in enumerate(job.forced):
+            self._enqueue(Branch(job, index, len(forced) or job.request.max_new_tokens))
 
-    def admit(self) -> None:
-        while self.waiting and self._place(self.waiting[0]):
-            self.waiting.popleft()
-
-    def retire(self, replica: Replica, branch: Branch) -> None:
-        """Free a slot. What the branch wrote stays findable: a verdict is scored after it."""
-        cached = (*branch.job.context, *branch.ids)[:-1]
-        whole_pages = len(cached) // self.page_size
-        replica.pool.remember(prefix_keys(cached, self.page_size)[:whole_pages], branch.table)
-        replica.pool.release(branch.held)
-        replica.running.remove(branch)
-
-    def cancel(self, ticket: int) -> None:
-        self.waiting = deque(branch for branch in self.waiting if branch.job.ticket != ticket)
+    def schedule(self) -> None:
+        """Give each running branch the pages for one more dispatch, and then fill free slots."""
         for replica in self.replicas:
-            for branch in [b for b in replica.running if b.job.ticket == ticket]:
-                self.retire(replica, branch)
+            self._grow(replica)
+        with_room = [replica for replica in self.replicas if len(replica.running) < self.slots]
+        passed_over, tried = [], 0
+        while with_room and tried < len(self.waiting):
+            branch = self.waiting[tried]
+            tried += 1
+            replica = self._replica_for(branch.job, with_room)
+            is_placed = replica in with_room and self._place(branch, replica)
+            if not is_placed:
+                passed_over.append(branch)
+            if replica in with_room and (not is_placed or len(replica.running) == self.slots):
+                with_room.remove(replica)
+        self.waiting[:tried] = passed_over
 
-    def _place(self, branch: Branch) -> bool:
-        job = branch.job
-        whole_pages = (len(job.context) - 1) // self.page_size
-        needed = -(-(len(job.context) - 1 + branch.limit) // self.page_size)
-        options = []
+    def dispatched(self) -> None:
+        """Note that all running branches are being extended. One at its limit frees its slot."""
         for replica in self.replicas:
-            if len(replica.running) < self.slots:
-                found = replica.pool.find(job.keys)
-                if replica.pool.has_room(found, needed - len(found[:whole_pages])):
-                    options.append((replica, found))
-        if not options:
-            return False
-        # A replica that knows most of the prompt, or else the least busy one.
-        replica, found = max(
-            options, key=lambda o: (2 * len(o[1]) > whole_pages, -len(o[0].running))
-        )
+            for branch in replica.running:
+                branch.planned = min(branch.planned + STEPS_PER_DISPATCH, branch.limit)
+                if branch.copy:
+                    replica.pool.release(branch.copy[:1])
+                    branch.copy = None
+            replica.running = [b for b in replica.running if b.planned < b.limit]
+
+    def retire(self, branch: Branch) -> None:
+        """Free a branch's slot and pages. What it wrote stays findable, for scoring a verdict.
+
+        Devices run programs in order, so the pages can be handed out while it is still under way.
+        """
+        del branch.job.branches[branch.index]
+        if not (replica := branch.replica):
+            return self.waiting.remove(branch)
+        keys = self._keys(branch)[
+            : (len(branch.job.context) + len(branch.ids) - 1) // self.page_size
+        ]
+        replica.pool.remember(keys, branch.table)
+        replica.pool.release(branch.table)
+        if branch.planned < branch.limit:
+            replica.running.remove(branch)
+        branch.replica = None
+
+    def _enqueue(self, branch: Branch) -> None:
+        branch.job.branches[branch.index] = branch
+        insort(self.waiting, branch, key=lambda branch: branch.job.rank)
+
+    def _grow(self, replica: Replica) -> None:
+        for branch in list(replica.running):
+            while branch.replica and (missing := self._pages_for(branch) - len(branch.table)):
+                if replica.pool.has_room((), missing):
+                    branch.table += replica.pool.take((), missing)
+                else:
+                    self._preempt(replica.running[-1])
+
+    def _preempt(self, branch: Branch) -> None:
+        """Its tokens under way are dropped. Their sampling keys will draw them again."""
+        self.retire(branch)
+        known = branch.ids, branch.logprobs, len(branch.ids)
+        self._enqueue(Branch(branch.job, branch.index, branch.limit, *known))
+
+    def _replica_for(self, job: Job, with_room: list[Replica]) -> Replica:
+        """A job waits for its home, unless that would leave another replica far less busy."""
+        idlest = min(with_room, key=lambda replica: len(replica.running))
+        if job.home is None:
+            return idlest
+        is_crowded = len(job.home.running) - len(idlest.running) > self.slots // 4
+        return idlest if is_crowded and not job.request.continuations else job.home
+
+    def _place(self, branch: Branch, replica: Replica) -> bool:
+        keys, pool = self._keys(branch), replica.pool
+        whole_pages = (len(branch.job.context) + len(branch.ids) - 1) // self.page_size
+        found = pool.find(keys)
         shared = found[:whole_pages]
-        fresh = replica.pool.take(found, needed - len(shared))
-        branch.table, branch.held = shared + fresh, found + fresh
+        fresh = self._pages_for(branch) - len(shared)
+        headroom = len(replica.running) * -(-_HEADROOM_TOKENS // self.page_size)
+        if not pool.has_room(found, fresh + (0 if branch.job.request.continuations else headroom)):
+            return False
+        branch.table = shared + pool.take(found, fresh)
         if len(found) > whole_pages:  # the prompt's last page is part full: write on in a copy
-            branch.fork = (found[-1], fresh[0])
-        replica.unfilled += [(branch, page) for page in range(len(found), len(job.keys))]
-        replica.pool.remember(job.keys, branch.table)
+            branch.copy = found[-1], branch.table[whole_pages]
+        replica.unfilled += [(branch, page) for page in range(len(found), len(keys))]
+        pool.remember(keys[len(found) :], branch.table[len(found) :])
         replica.running.append(branch)
+        branch.replica = branch.job.home = replica
         return True
+
+    def _pages_for(self, branch: Branch) -> int:
+        """Count the pages that a branch has written on once the next dispatch is over."""
+        new = min(branch.planned + STEPS_PER_DISPATCH, branch.limit)
+        return -(-(len(branch.job.context) - 1 + new) // self.page_size)
+
+    def _keys(self, branch: Branch) -> list[bytes]:
+        job = branch.job
+        if not branch.ids:
+            return job.keys
+        known = job.keys[: (len(job.context) - 1) // self.page_size]
+        return prefix_keys(branch.tokens[:-1], self.page_size, known)

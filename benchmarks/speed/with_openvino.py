@@ -1,0 +1,44 @@
+"""Judging with OpenVINO GenAI's continuous batching and prefix cache, on the CPU.
+
+Each step of all solutions is one batch, since it needs the history. The model is converted in
+another process and each lap's pipeline is made before the clock starts, so neither counts.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from laps import Laps, given_workload
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # before the import, which reports itself
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+laps, work = Laps("cpu", lambda: 0), given_workload()
+converted = Path(work["scratch"], "openvino")
+if not converted.exists():
+    export = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino", converted]
+    options = ["--task", "text-generation-with-past", "--weight-format", "fp32"]
+    subprocess.run([*export, "--model", work["model"], *options], check=True)
+
+scheduling = genai.SchedulerConfig()
+scheduling.enable_prefix_caching = True
+# Without a size the cache grows as it is needed, and evicts prefixes first.
+scheduling.num_kv_blocks = work["cache_tokens"] // 32
+precision = {"float32": "f32", "bfloat16": "bf16"}[work["dtype"]]
+properties = {"INFERENCE_PRECISION_HINT": precision, "KV_CACHE_PRECISION": precision}
+greedy = genai.GenerationConfig(max_new_tokens=work["new_tokens"], ignore_eos=True)
+
+while True:
+    pipeline = genai.ContinuousBatchingPipeline(converted, scheduling, "CPU", properties)
+    laps.start()
+    by_step = []
+    for prompts in zip(*(solution["prompts"] for solution in work["solutions"]), strict=True):
+        tensors = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
+        results = pipeline.generate(tensors, [greedy] * len(tensors))
+        by_step.append([result.m_generation_ids[0] for result in results])
+    laps.stop(ids=[ids for solution in zip(*by_step, strict=True) for ids in solution])
+    del pipeline

@@ -1,0 +1,73 @@
+"""Trying the paged attention kernel against the XLA path, before an engine relies on it."""
+
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+
+from gprm_jax.console import warn
+from gprm_jax.errors import GprmError
+from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.sizes import Attention
+from gprm_jax.model.decoder import matmul_precision
+from gprm_jax.model.sharding import platform, sharding
+
+# Outputs are of order 1. Rounding to bfloat16 moves them by a hundredth, a wrong key by far more.
+_TOLERANCE = 0.05
+# The pages of eight rows: ragged, partly shared, with an empty row, and longer than one block.
+_TABLES = [[1], [2, 3], [], [2, 4], [2, 3, 5], [2, 3, *range(6, 14)], [14], []]
+
+
+@cache
+def with_attention(programs: Programs, attention: Attention) -> Programs:
+    """Return the programs with the attention asked for. By default a TPU gets the kernel."""
+    if attention == "xla" or (attention == "auto" and platform(programs.mesh) != "tpu"):
+        return replace(programs, uses_kernel=False)
+    if fault := kernel_fault(programs):
+        if attention == "kernel":
+            raise GprmError(f"The paged attention kernel {fault}. Set engine.attention to xla.")
+        warn(f"The paged attention kernel {fault}, so the slower XLA path is used.")
+    return replace(programs, uses_kernel=not fault)
+
+
+def kernel_fault(programs: Programs) -> str | None:
+    """Say what is wrong with the kernel at this model's shapes on these chips, if anything."""
+    for name, queries in [("decode", 1), ("prefill", programs.page_size)]:
+        expected = _attend(replace(programs, uses_kernel=False), queries)
+        try:
+            found = _attend(replace(programs, uses_kernel=True), queries)
+        except Exception as error:  # Pallas, Mosaic and XLA each raise kinds of their own
+            reason = str(error).strip().partition("\n")[0][:200]
+            return f"cannot {name} here ({type(error).__name__}: {reason})"
+        if not (gap := np.abs(found - expected).max()) <= _TOLERANCE:
+            return f"differs from the XLA path by {gap:.2g} in {name}"
+    return None
+
+
+def _attend(programs: Programs, queries: int) -> np.ndarray:
+    config, mesh, rng = programs.config, programs.mesh, np.random.default_rng(0)
+    rows = _TABLES * mesh.shape["data"]
+    width, size = max(map(len, rows)), programs.page_size
+    table = np.array([row + [0] * (width - len(row)) for row in rows], np.int32)
+    # A decoding row ends within a page, and a prefilled one with it.
+    short_by = size // 3 if queries == 1 else 0
+    length = np.array([max(0, len(row) * size - short_by) for row in rows], np.int32)
+
+    def heads(count: int, scale: float = 1) -> jax.Array:
+        values = scale * rng.normal(size=(len(rows), queries, count, config.head_dim))
+        return jax.device_put(values.astype(programs.dtype), sharding(mesh, "BTNH"))
+
+    layout = programs.pages_layout(table.max() + 1)
+    pages = jax.device_put(rng.normal(size=layout.shape).astype(layout.dtype), layout.sharding)
+    q = heads(config.num_attention_heads, scale=config.head_dim**-0.5)
+    k, v = heads(config.num_key_value_heads), heads(config.num_key_value_heads)
+
+    @jax.jit
+    def attend(length_B: jax.Array, table_BP: jax.Array, *arrays: jax.Array) -> jax.Array:
+        with matmul_precision(programs.dtype):
+            return programs.attention(length_B, table_BP, queries)(*arrays)[0]
+
+    with jax.set_mesh(mesh):
+        mixed = attend(*jax.device_put((length, table), sharding(mesh, "B")), pages, q, k, v)
+    return np.asarray(mixed, np.float32)

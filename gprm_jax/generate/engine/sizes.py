@@ -1,0 +1,218 @@
+"""An engine's sizes: those that the user set, and for the rest what the chips' memory allows."""
+
+import gc
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from gprm_jax.compilation import refuse_forked_child
+from gprm_jax.console import warn
+from gprm_jax.errors import GprmError, InputError
+from gprm_jax.generate.generator import derive_seed
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.sharding import tensor_sizes
+from gprm_jax.model.weights import weight_specs
+from gprm_jax.settings import Settings
+
+# A file wants throughput, and gets replicas. The others are as slow as their longest answer, and
+# get tensor parallelism. An interactive engine leaves memory for whatever else the process loads.
+Purpose = Literal["file", "interactive", "rollout"]
+Attention = Literal["auto", "kernel", "xla"]
+Size = PositiveInt | Literal["auto"]
+
+DEFAULT_CONTEXT = 32_768
+_SHORTEST_CONTEXT = 2048
+# Activations and compiled code need the rest. Sizes are chosen well below the limit, so that they
+# still fit when a job is resumed.
+_MOST_OF_MEMORY, _CHOSEN_SHARE = 0.9, 0.8
+_MOST_SLOTS, _CPU_SLOTS = 512, 32
+# What a sequence holds of the cache, with room to spare. A rollout's samples share their prompt.
+_TOKENS_A_SLOT = {"file": 1536, "interactive": 1024, "rollout": 640}
+# Up to so many rows, a decode step takes little longer than reading the weights.
+_CHEAP_ROWS, _CPU_CHEAP_ROWS = 128, 16
+_NARROWEST_TABLE = 8192  # tokens
+
+
+class EngineSettings(Settings):
+    """What the user asks of an engine. Sizes are those of one replica."""
+
+    slots: Size = "auto"
+    cache_tokens: Size = "auto"
+    prefill_tokens: Size = "auto"
+    page_size: Size = "auto"
+    tensor: Size = "auto"  # chips to a replica
+    attention: Attention = "auto"
+    guess: bool = True  # whether spare rows judge later steps on guessed verdicts
+
+
+class Chips(NamedTuple):
+    """One host's devices."""
+
+    platform: str
+    kind: str
+    devices: int
+    free_bytes: float | None  # on each, where that can be told
+
+    @classmethod
+    def here(cls) -> Self:
+        refuse_forked_child()
+        gc.collect()  # a model that is no longer used may be waiting for it
+        devices = jax.local_devices()
+        return cls(devices[0].platform, devices[0].device_kind, len(devices), free_bytes(devices))
+
+
+class Sizes(Settings):
+    """What an engine runs with. Results depend on these in their last bits."""
+
+    slots: PositiveInt
+    cache_tokens: PositiveInt
+    context_tokens: PositiveInt  # the longest sequence, unless the model's own limit is lower
+    prefill_tokens: PositiveInt
+    page_size: PositiveInt
+    tensor: PositiveInt
+    cheap_rows: NonNegativeInt  # that speculation may fill
+    attention: Attention
+    chosen_for: str  # a digest of the devices, the model's shape and the settings
+
+    @property
+    def pages(self) -> int:
+        # Beside the budget: the spare page, and the one that a longest sequence forks from.
+        return -(-self.cache_tokens // self.page_size) + 2
+
+    # Each number of rows and each table width is a compiled program, so there are few.
+    @property
+    def prefill_rows(self) -> tuple[int, ...]:
+        most = max(1, self.prefill_tokens // self.page_size)
+        return -(-most // 4), most
+
+    @property
+    def decode_rows(self) -> tuple[int, ...]:
+        unit = math.lcm(8, self.tensor)  # attention takes rows by eight, and sampling by chip
+        return tuple(-(-self.slots // (part * unit)) * unit for part in (4, 2, 1))
+
+    def max_length(self, config: ModelConfig) -> int:
+        return min(config.context_length, self.context_tokens)
+
+    def table_width(self, config: ModelConfig, pages: int) -> int:
+        """Return the width of the page tables in a batch whose longest row has `pages`."""
+        width = max(1, _NARROWEST_TABLE // self.page_size)
+        while width < pages:
+            width *= 4
+        return min(width, -(-self.max_length(config) // self.page_size))
+
+
+def choose_sizes(
+    settings: EngineSettings,
+    config: ModelConfig,
+    dtype: str,
+    chips: Chips,
+    purpose: Purpose,
+    recorded: Sizes | None = None,
+    loaded_tensor: int | None = None,
+    most_samples: int | None = None,
+    warn: Callable[[str], None] = warn,
+) -> Sizes:
+    """Size an engine before its weights are read, or raise if it cannot fit.
+
+    A resumed job keeps its `recorded` sizes if they were chosen for the same case. `loaded_tensor`
+    says that the weights are on the chips already, split that many ways. `most_samples` bounds
+    what the job asks for at once.
+    """
+    itemsize, is_cpu = np.dtype(dtype).itemsize, chips.platform == "cpu"
+    parameters = sum(math.prod(spec.shape) for spec in weight_specs(config).values())
+    weights = 0 if loaded_tensor else itemsize * parameters
+    token = itemsize * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+
+    def room(tensor: int, share: float = _MOST_OF_MEMORY) -> int:
+        """Return how many tokens of cache fit beside the weights."""
+        if chips.free_bytes is None:
+            return _given(settings.cache_tokens, DEFAULT_CONTEXT)
+        return int((share * chips.free_bytes * tensor - weights) / token)
+
+    def situation(tensor: int, cache_tokens: int) -> str:
+        return (
+            f"In {dtype} the weights take {weights / tensor / 2**30:.1f} GiB and the cache "
+            f"{cache_tokens * token / tensor / 2**30:.1f} GiB on each {chips.kind}, which has "
+            f"{(chips.free_bytes or 0) / 2**30:.1f} GiB free."
+        )
+
+    case = [chips.kind, chips.devices, config.model_dump(), dtype, settings.model_dump()]
+    chosen_for = f"{derive_seed(case, loaded_tensor, most_samples):016x}"
+    if recorded and recorded.chosen_for == chosen_for:
+        if recorded.cache_tokens > room(recorded.tensor):
+            raise GprmError(
+                "The cache that this job began with no longer fits. "
+                f"{situation(recorded.tensor, recorded.cache_tokens)} Free some memory, or set "
+                "cache_tokens to go on with another size."
+            )
+        return recorded
+
+    context = _given(settings.cache_tokens, DEFAULT_CONTEXT)
+    least = _given(settings.cache_tokens, min(context, config.context_length))
+    splits = tensor_sizes(config, chips.devices)
+    # A replica should have at least as much memory for its cache as for its weights.
+    roomy = [t for t in splits if room(t, _CHOSEN_SHARE) >= max(least, weights / token)]
+    narrowest = roomy[0] if roomy and purpose == "file" else splits[-1]
+    tensor = loaded_tensor or _given(settings.tensor, narrowest)
+    if tensor not in splits:
+        raise InputError(f"engine.tensor must be one of {splits} for this model on this host.")
+
+    if least > (most := room(tensor)):
+        facts = situation(tensor, least)
+        if most < min(_SHORTEST_CONTEXT, least):
+            half = 'dtype="bfloat16", ' if dtype == "float32" else ""
+            raise GprmError(f"It does not fit. {facts} Use {half}more memory, or an endpoint.")
+        shorter = 2 ** int(math.log2(most))
+        if settings.cache_tokens != "auto" or (recorded and shorter < recorded.context_tokens):
+            raise GprmError(f"The cache does not fit. {facts} Lower cache_tokens to {most}.")
+        warn(f"{facts} The cache, and so the longest prompt, is cut to {shorter:,} tokens.")
+        least = context = shorter
+
+    most_slots = _CPU_SLOTS if is_cpu else _MOST_SLOTS
+    if most_samples:
+        most_slots = min(most_slots, -(-most_samples * tensor // chips.devices))
+    spare = room(tensor, _CHOSEN_SHARE) // (4 if is_cpu or purpose == "interactive" else 1)
+    # Twice the usual length for each slot leaves room for long prompts and for finished ones.
+    useful = _given(settings.slots, most_slots) * (1024 if is_cpu else 2 * _TOKENS_A_SLOT["file"])
+    cache_tokens = _given(settings.cache_tokens, max(least, min(spare, useful)))
+    fitting_slots = max(_CPU_SLOTS, cache_tokens // _TOKENS_A_SLOT[purpose] // 8 * 8)
+    slots = _given(settings.slots, min(most_slots, fitting_slots))
+    return Sizes(
+        slots=slots,
+        cache_tokens=cache_tokens,
+        context_tokens=context,
+        prefill_tokens=_given(settings.prefill_tokens, 256 if is_cpu else 2048),
+        page_size=_given(settings.page_size, 16 if is_cpu else 64),
+        tensor=tensor,
+        cheap_rows=min(slots, _CPU_CHEAP_ROWS if is_cpu else _CHEAP_ROWS) if settings.guess else 0,
+        attention=settings.attention,
+        chosen_for=chosen_for,
+    )
+
+
+def free_bytes(devices: list[Any]) -> float | None:
+    """Return the free memory of the fullest device, or None where that cannot be told."""
+    if devices[0].platform != "cpu":
+        stats = [device.memory_stats() or {} for device in devices]
+        free = [
+            each["bytes_limit"] - each["bytes_in_use"] for each in stats if "bytes_limit" in each
+        ]
+        return min(free, default=None)
+    limits = []
+    with suppress(OSError):
+        found = re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
+        limits += [1024 * int(kibibytes) for kibibytes in found]
+    with suppress(OSError, ValueError):  # a container's own limit, unless that is "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) / len(devices) if limits else None
+
+
+def _given(size: Size, default: int) -> int:
+    return default if size == "auto" else size

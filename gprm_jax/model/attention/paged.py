@@ -1,0 +1,165 @@
+"""Attention over a paged KV cache, reading only the pages that live rows hold.
+
+A layer's cache is [pages, page size, 2K, H], with each head's key beside its value. A row's page
+table lists the pages that hold its positions, in order, and P is its length. A row has T queries,
+the last T of its `length` positions; an empty row has length 0.
+
+On a TPU, JAX's ragged kernel reads each row's pages. The XLA path takes neighbouring rows as a
+group, lists each group's distinct pages, and cuts the lists into tiles. A prefix that a group
+shares is so read once. G counts groups, R the rows of one, W the tiles that are read at once, C
+the pages of a tile, S its keys, and Q a group's queries for one key-value head.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+from gprm_jax.model.attention.blockwise import MASKED, Running, start_softmax
+
+# Empty rows write here, and nothing reads it.
+SPARE_PAGE = 0
+
+_KERNEL_BLOCK_TOKENS = 256
+# The kernel keeps its page tables in scalar memory, of which a chip has 1 MiB.
+_KERNEL_TABLE_ENTRIES = 2**17
+
+_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Tiling(NamedTuple):
+    """The static sizes of the XLA path."""
+
+    rows: int  # R, which must divide the batch
+    pages: int  # C
+    at_once: int  # W
+
+
+class Tiles(NamedTuple):
+    """The pages to read, for all layers of one forward pass. Only the first rounds hold any."""
+
+    page: jax.Array  # [rounds, W, C]
+    start: jax.Array  # [rounds, W, C] the position of each page's first token
+    readers: jax.Array  # [rounds, W, C] a bit for each row of the group that holds the page
+    group: jax.Array  # [rounds, W]
+    rounds: jax.Array  # [1]
+
+
+def list_tiles(table_BP: jax.Array, length_B: jax.Array, page_size: int, tiling: Tiling) -> Tiles:
+    """Find the distinct pages of each group of rows, and lay all groups' tiles end to end."""
+    (R, C, W), (B, P) = tiling, table_BP.shape
+    start_P, bit_R = jnp.arange(P) * page_size, 1 << jnp.arange(R)
+    page_GPR = jnp.where(start_P < length_B[:, None], table_BP, -1).reshape(-1, R, P).mT
+    same_GPRR = (page_GPR[..., None] == page_GPR[..., None, :]) & (page_GPR[..., None] >= 0)
+    readers_GPR = (same_GPRR * bit_R).sum(axis=-1)
+    # A page is listed under the first row that holds it, whose bit is the lowest.
+    is_listed = ((readers_GPR & -readers_GPR) == bit_R).reshape(B // R, -1)
+    tiles_G = -(-is_listed.sum(axis=1) // C)
+    end_G = tiles_G.cumsum()
+    most = -(-(B // R) * -(-R * P // C) // W) * W
+    place = (end_G - tiles_G)[:, None] * C + is_listed.cumsum(axis=1) - 1
+    entries = jnp.stack(jnp.broadcast_arrays(page_GPR, start_P[:, None], readers_GPR), axis=-1)
+    listed = jnp.zeros((most * C, 3), jnp.int32)
+    listed = listed.at[jnp.where(is_listed, place, most * C).ravel()].set(entries.reshape(-1, 3))
+    group = (jnp.arange(most)[:, None] >= end_G[:-1]).sum(axis=1)
+    columns = jnp.unstack(listed.reshape(-1, W, C, 3), axis=-1)
+    return Tiles(*columns, group.reshape(-1, W), -(-end_G[-1:] // W))
+
+
+def tiled_attention(
+    q_BTNH: jax.Array, pages: jax.Array, length_B: jax.Array, tiles: Tiles, rows: int
+) -> jax.Array:
+    """Attend in plain XLA, one round of tiles at a time. `rows` is the size of a group."""
+    (B, T, _, H), (_, W, C) = q_BTNH.shape, tiles.page.shape
+    page_size, K = pages.shape[1], pages.shape[2] // 2
+    q_GKQH = q_BTNH.reshape(B // rows, rows * T, K, -1, H).transpose(0, 2, 3, 1, 4)
+    q_GKQH = q_GKQH.reshape(B // rows, K, -1, H)
+    position_GRT = (length_B[:, None] - T + jnp.arange(T)).reshape(-1, rows, T)
+
+    def one_round(n: jax.Array, running: Running) -> Running:
+        group_W = tiles.group[n]
+        kv_WSK2H = pages[tiles.page[n]].reshape(W, -1, K, 2, H)
+        holds_WRC = tiles.readers[n][:, None] >> jnp.arange(rows)[:, None] & 1
+        start_WRC = jnp.where(holds_WRC, tiles.start[n][:, None], 2**30)
+        key_WRS = (start_WRC[..., None] + jnp.arange(page_size)).reshape(W, rows, -1)
+        visible_WRTS = key_WRS[:, :, None] <= position_GRT[group_W][..., None]
+        scores = _einsum("wkqh,wskh->wkqs", q_GKQH[group_W], kv_WSK2H[:, :, :, 0])
+        bias = jnp.where(visible_WRTS, 0, MASKED).reshape(W, 1, 1, rows * T, -1)
+        scores = (scores.reshape(W, K, -1, rows * T, C * page_size) + bias).reshape(scores.shape)
+
+        # The tiles of one group are summed by a matmul, since a GPU's scatter adds in any order.
+        same_WW = group_W[:, None] == group_W
+
+        def summed(each: jax.Array) -> jax.Array:
+            return each if W == 1 else jnp.tensordot(same_WW * 1.0, each, 1, precision="highest")
+
+        peak, total, mixed = (part[group_W] for part in running)
+        highest = scores.max(axis=-1, keepdims=True)
+        highest = jnp.where(same_WW[..., None, None, None], highest, MASKED).max(axis=1)
+        new_peak = jnp.maximum(peak, highest)
+        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        values = _einsum("wkqs,wskh->wkqh", weights.astype(pages.dtype), kv_WSK2H[:, :, :, 1])
+        total = fade * total + summed(weights.sum(axis=-1, keepdims=True))
+        updated = (new_peak, total, fade * mixed + summed(values))
+        return jax.tree.map(lambda old, new: old.at[group_W].set(new), running, updated)
+
+    _, total, mixed = jax.lax.fori_loop(0, tiles.rounds[0], one_round, start_softmax(q_GKQH))
+    mixed = (mixed / jnp.maximum(total, 1)).astype(q_BTNH.dtype)
+    return (
+        mixed.reshape(B // rows, K, -1, rows * T, H).transpose(0, 3, 1, 2, 4).reshape(q_BTNH.shape)
+    )
+
+
+def kernel_attention(
+    q_BTNH: jax.Array, pages: jax.Array, length_B: jax.Array, table_BP: jax.Array
+) -> jax.Array:
+    """Attend with JAX's ragged paged attention kernel, which needs a TPU."""
+    (B, T, N, H), P = q_BTNH.shape, table_BP.shape[1]
+    if B > 1 and B * P > _KERNEL_TABLE_ENTRIES:
+        halves = slice(B // 2), slice(B // 2, B)
+        parts = [kernel_attention(q_BTNH[h], pages, length_B[h], table_BP[h]) for h in halves]
+        return jnp.concatenate(parts)
+    # The kernel takes the first rows, at least one, and cannot skip an empty row between them.
+    is_live_B = length_B > 0
+    order_B = jnp.argsort(~is_live_B)
+    mixed = ragged_paged_attention(
+        q_BTNH[order_B].reshape(B * T, N, H),
+        pages,
+        jnp.maximum(length_B[order_B], T),
+        table_BP[order_B],
+        jnp.arange(B + 1) * T,
+        jnp.maximum(is_live_B.sum(keepdims=True), 1),
+        num_kv_pages_per_block=min(P, kernel_block_pages(pages.shape[1])),
+        num_queries_per_block=min(B * T, 8 if T == 1 else 32),
+    )
+    mixed_BTNH = mixed.reshape(q_BTNH.shape)[jnp.argsort(order_B)]
+    return jnp.where(is_live_B[:, None, None, None], mixed_BTNH, 0)
+
+
+def kernel_block_pages(page_size: int) -> int:
+    """Return how many pages the kernel fetches at once. It reads whole blocks of each row."""
+    return max(1, _KERNEL_BLOCK_TOKENS // page_size)
+
+
+def choose_tiling(platform: str, rows: int, queries: int, page_size: int) -> Tiling:
+    """Size the XLA path for a batch of `rows` with `queries` each."""
+    group = math.gcd(rows, 8 if queries == 1 else max(1, 64 // queries))
+    if platform == "cpu":  # one tile stays in a core's cache
+        return Tiling(group, max(1, (256 if queries == 1 else 128) // page_size), 1)
+    return Tiling(group, max(1, 256 // page_size), rows // group)
+
+
+def write(
+    pages: jax.Array, k_BTKH: jax.Array, v_BTKH: jax.Array, length_B: jax.Array, table_BP: jax.Array
+) -> jax.Array:
+    """Store each row's new keys and values: one token's, or a whole page's."""
+    (B, T, K, H), page_size = k_BTKH.shape, pages.shape[1]
+    kv_BT2KH = jnp.stack([k_BTKH, v_BTKH], axis=3).reshape(B, T, 2 * K, H)
+    column_B, offset_B = jnp.divmod(jnp.maximum(length_B - 1, 0), page_size)
+    page_B = jnp.where(length_B > 0, table_BP[jnp.arange(B), column_B], SPARE_PAGE)
+    if page_size == T:
+        return pages.at[page_B].set(kv_BT2KH)
+    return pages.at[page_B, offset_B].set(kv_BT2KH[:, 0])
