@@ -14,8 +14,6 @@ mining:
 
 # Everything below is ours: the paper's optimiser settings were not available, and these have not
 # been tuned at this scale.
-engine: {slots: 64, cache_tokens: 65536, prefill_tokens: 2048, page_size: 64}
-
 sft:
   epochs: 2
   batch_size: 64

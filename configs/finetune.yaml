@@ -3,7 +3,6 @@
 model: skylenage-ai/GPRM-4B
 
 data: {validation_share: 0.1}
-engine: {slots: 16, cache_tokens: 20480, prefill_tokens: 1024}
 
 sft:
   epochs: 3

@@ -2,6 +2,5 @@
 extends: gprm-4b
 lora: {rank: 16, alpha: 32}
 mesh: {fsdp: 1}  # so that the trainer, the reference and the sampler share one frozen base
-engine: {slots: 16, cache_tokens: 20480, prefill_tokens: 1024}
 sft: {batch_size: 16, learning_rate: 1.0e-4}
 grpo: {batch_size: 16, learning_rate: 1.0e-5}

@@ -106,7 +106,10 @@ def test_seeds_and_samples_differ(engine):
 def test_a_prompt_is_prefilled_once_even_for_more_samples_than_slots(engine):
     request = ask("abcdefghijklmnopqrstuvwxyz", n=20)
     complete(engine, [request])
-    assert engine.batcher.prefilled_tokens == len(engine.tokenizer.prompt_ids(request.messages, False)) - 1
+    assert (
+        engine.batcher.prefilled_tokens
+        == len(engine.tokenizer.prompt_ids(request.messages, False)) - 1
+    )
 
 
 def test_no_id_beyond_the_tokenizer_is_sampled(tiny, engine):

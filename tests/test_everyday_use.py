@@ -11,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fake_endpoint import serving
 from processes import Job
-from support import engine_of, gprm, mesh_of, read_lines, write_lines
+from support import engine_of, gprm, read_lines, write_lines
 
-from gprm_jax import GprmError, InputError, Judge, best_of_n, load_model
+from gprm_jax import InputError, Judge, best_of_n, load_model
 from gprm_jax.data import arithmetic
-from gprm_jax.generate import memory
-from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.storage import checkpoints
@@ -71,20 +69,6 @@ def test_trl_trains_on_the_reward(judge, smoke_run, tmp_path):
     trainer.train()
     logged = trainer.state.log_history[0]
     assert 0 < logged["rewards/reward/mean"] < 1 and logged["grad_norm"] > 0
-
-
-def test_too_little_memory_is_said_before_any_weight_is_read(tiny, monkeypatch, capsys):
-    mesh = mesh_of(tiny.config)
-    assert memory.free_bytes(mesh) > 2**20
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 3 * 2**20)
-    assert memory.fitted(EngineSettings(), tiny.config, mesh, "float32").cache_tokens == 4096
-    assert "cut to 4,096 tokens" in capsys.readouterr().err
-    with pytest.raises(GprmError, match="Lower cache_tokens to 5"):
-        memory.fitted(EngineSettings(cache_tokens=8192), tiny.config, mesh, "float32")
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 1000)
-    monkeypatch.delattr(StoredModel, "read_weights")
-    with pytest.raises(GprmError, match=r"does not fit.*bfloat16"):
-        Judge.from_pretrained(tiny.name, dtype="float32")
 
 
 def test_ctrl_c_exits_cleanly_and_keeps_what_was_judged(smoke_run, tmp_path):

@@ -1,5 +1,6 @@
 """Losses and gradients against PyTorch, which shares nothing, packs nothing and shards nothing."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -7,11 +8,10 @@ import jax
 import numpy as np
 import pytest
 import torch
-from support import SHORT_TEMPLATE, load_in_transformers, mesh_of
+from support import SHORT_TEMPLATE, load_in_transformers, mesh_of, sizes_of
 
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.rollouts import Group
-from gprm_jax.generate.engine.engine import EngineSettings
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import Trace
@@ -218,7 +218,7 @@ GROUPS = [
 def grpo_of(model, kl_weight=0.0, sizes=None, **settings):
     learner = learner_of(model, GrpoLoss(0.2, kl_weight), sizes, kl_weight=kl_weight, **settings)
     reference = model.read_weights(learner.mesh) if kl_weight else None
-    sizes = EngineSettings(slots=8, cache_tokens=2048, prefill_tokens=64, page_size=8)
+    sizes = sizes_of(tiny.config, tensor=math.gcd(learner.mesh.size, 4))
     return Grpo(learner, PROTOCOL, model.tokenizer, learner.settings, sizes, reference, seed=0)
 
 

@@ -1,28 +1,31 @@
-"""The real TPU compiler, on a small model. It runs in its own process, one at a time."""
+"""`gprm plan`. The TPU compiler, where it is installed, runs in a process of its own."""
 
-import importlib.util
 import json
 import subprocess
 import sys
 
 import pytest
-from support import TINY, environment, gprm, mesh_of
+from support import TINY, environment, gprm, mesh_of, shared
 
 from gprm_jax import InputError
 from gprm_jax.model.config import Lora
 from gprm_jax.model.forest import Example
+from gprm_jax.pipeline.plan import make_plan
 from gprm_jax.recipe import load_recipe
 from gprm_jax.train import cost, loop
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.programs import Programs
 from gprm_jax.train.sft import sft_loss
-from gprm_jax.train.slices import Slice
+from gprm_jax.train.slices import Slice, has_compiler
 
-needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
+needs_compiler = pytest.mark.skipif(
+    not has_compiler(), reason="the TPU compiler (libtpu) is not installed"
+)
 
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "vocab_size": 1024}
 INSPECT = """
 import json, re, sys
+from gprm_jax.generate.engine.sizes import Chips
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import MeshSettings, training_mesh
 from gprm_jax.recipe import load_recipe
@@ -33,12 +36,13 @@ compile_only()
 config, recipe = StoredModel(sys.argv[1]).config, load_recipe("smoke")
 tpu = Slice.named("v6e-16")
 mesh = training_mesh(MeshSettings(tensor=2), config, tpu.devices())
-sizer = Footprints(config, mesh, "bfloat16", tpu.one_host())
+sizer = Footprints(config, mesh, "bfloat16")
+host = tpu.one_host().mesh(MeshSettings(), config, True)
+sizes = sizer.engine_sizes(recipe.engine, recipe.grpo, Chips("tpu", tpu.kind, 4, 2**34))
 programs = {
     "sft": sizer.sft(recipe.sft).programs["gradient"](),
-    "decode": sizer.decode(recipe.engine, recipe.grpo).programs["decode"](),
-    "copy": sizer.copy(),
-}
+    "copy": sizer.copy(sizes.tensor),
+} | {name: lower() for name, lower in sizer.decode(sizes, recipe.grpo, host).programs.items()}
 print(json.dumps({name: lowered.compile().as_text() for name, lowered in programs.items()}))
 """
 
@@ -48,11 +52,13 @@ def config_only(folder, tiny, **sizes):
     return folder
 
 
-@needs_compiler
-def test_all_three_steps_compile_and_what_is_resident_is_counted(tiny, tmp_path):
+def test_what_is_resident_is_counted_and_all_three_steps_compile_if_they_can(tiny, tmp_path):
     model = config_only(tmp_path, tiny, **SMALL)
-    plan = json.loads(gprm("plan", "smoke", f"model={model}", "--tpu", "v5e-4", "--json").stdout)
-    assert plan["fits"] and list(plan["stages"]) == ["sft", "grpo", "decode"]
+    status, fits = (0, True) if has_compiler() else (2, None)
+    done = gprm("plan", "smoke", f"model={model}", "--tpu", "v5e-4", "--json", status=status)
+    plan = json.loads(done.stdout)
+    assert plan["fits"] is fits and ("TPU compiler" in done.stderr) != has_compiler()
+    assert list(plan["stages"]) == ["sft", "grpo", "decode"]
     matrices = 2 * 1024 * 256 + 2 * 256 * (2 * 128 * (8 + 4) + 3 * 512)
     share = 4 * matrices / 4 / 2**30
     state = {"weights": share, "optimiser": 2 * share, "reference": share / 2}
@@ -62,7 +68,10 @@ def test_all_three_steps_compile_and_what_is_resident_is_counted(tiny, tmp_path)
     rollout = {"rollout_copy": share / 2, "cache": cache}
     assert decode["resident_gib"] == pytest.approx(state | rollout, rel=0.01)
     for stage in (sft, grpo, decode):
-        assert stage["peak_gib"] > sum(stage["resident_gib"].values())
+        assert (stage["scratch_gib"] or 0) > 0 if has_compiler() else stage["scratch_gib"] is None
+        assert stage["peak_gib"] == pytest.approx(
+            sum(stage["resident_gib"].values()) + (stage["scratch_gib"] or 0)
+        )
         assert stage["flops_per_step"] > 0 and stage["seconds_per_step"] > 0
 
 
@@ -75,6 +84,8 @@ def test_training_uses_the_kernel_and_decoding_gathers_no_weights(tiny, tmp_path
     for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
         assert kernel in compiled["sft"]
 
+    assert all("ragged_paged_attention" in compiled[name] for name in ("decode", "prefill"))
+
     def gathers_weights(program):
         lines = (line for line in compiled[program].splitlines() if " all-gather" in line)
         return any("= bf16[" in line or "= (bf16[" in line for line in lines)
@@ -83,7 +94,17 @@ def test_training_uses_the_kernel_and_decoding_gathers_no_weights(tiny, tmp_path
     assert not gathers_weights("decode")
 
 
-@needs_compiler
+def test_the_plan_counts_a_cache_that_fills_what_training_leaves(monkeypatch):
+    model = f"model={shared('qwen/Qwen3-4B-Instruct-2507')}"
+    monkeypatch.setattr("gprm_jax.pipeline.plan.has_compiler", lambda: False)
+    plan = make_plan(load_recipe("gprm-4b", [model]), Slice.named("v6e-8"))
+    engine, decode = plan["engine"], plan["stages"]["decode"]
+    assert (engine["tensor"], engine["slots"]) == (8, 512)
+    cache = (engine["cache_tokens"] + 128) * 2 * 36 * 128 * 2 / 2**30
+    assert decode["resident_gib"]["cache"] == pytest.approx(cache, rel=1e-3)
+    assert 0.8 < decode["peak_gib"] / plan["hbm_gib"] < 0.9
+
+
 def test_what_does_not_fit_fails_and_names_a_remedy(tiny, tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 48}
     model = config_only(tmp_path, tiny, **(SMALL | sizes))
@@ -125,7 +146,7 @@ def test_flops_and_mfu(tiny, monkeypatch):
     assert cost.training_flops(tiny.config, counts) == flops
     assert cost.training_flops(tiny.config.with_lora(Lora(rank=1)), counts) < 0.8 * flops
     assert "mfu" not in loop._speed(learner, counts, seconds=2)
-    monkeypatch.setitem(cost.CHIPS, "cpu", cost.Chip(flops, 1))
+    monkeypatch.setitem(cost.CHIPS, "cpu", cost.Chip(flops, 1, 1))
     assert loop._speed(learner, counts, seconds=2) == {
         "seconds": 2,
         "tokens_per_second": 2,

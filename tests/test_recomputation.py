@@ -21,7 +21,7 @@ SETTINGS = TrainSettings(batch_size=1, learning_rate=1, row_length=128)
 
 def sizer_of(tiny, **options):
     mesh = mesh_of(tiny.config)
-    return Footprints(tiny.config, mesh, "float32", mesh.local_devices, **options)
+    return Footprints(tiny.config, mesh, "float32", **options)
 
 
 def test_each_kept_activation_spares_its_matmuls(tiny):

@@ -12,22 +12,29 @@ from gprm_jax.generate.generator import Request
 from gprm_jax.generate.tasks import results_or_errors
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.protocol import Protocol
-from gprm_jax.judge.speculation import Guessing
+from gprm_jax.judge.speculation import judge_steps
 from gprm_jax.model.loading import StoredModel
 
 
 def outcomes(tiny, slots, lengths, answer, history=True, stop_at_error=False):
     """For each solution the histories its steps were judged on; and the requests at each wait."""
     model, waits = Scripted(tiny.tokenizer, iter(lambda: ["a"], None)), []
-    receive, guessing = model.receive, Guessing(slots, history)
+    receive, open_rows = model.receive, set()
     model.receive = lambda tickets: waits.append(len(tickets)) or receive(tickets)
 
     def judge(verdicts):
-        yield [Request(())]
+        open_rows.add(row := object())
+        try:
+            yield [Request(())]
+        finally:
+            open_rows.remove(row)
         seen = tuple(verdicts) if history else len(verdicts)
         return SimpleNamespace(correct=answer(seen), seen=seen)
 
-    tasks = [guessing.steps(judge, length, stop_at_error) for length in lengths]
+    def has_spare_rows():
+        return len(open_rows) < slots
+
+    tasks = [judge_steps(judge, n, has_spare_rows, history, stop_at_error) for n in lengths]
     return [str(result) for result in results_or_errors(model, tasks)], waits
 
 

@@ -1,5 +1,6 @@
 """The same work in gprm-jax, through the code that `gprm run` and `Judge` use."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -114,6 +115,8 @@ def judge(work: Workload, model: StoredModel) -> Lap:
 
 
 if __name__ == "__main__":
+    # We do not depend on PyTorch. Where the tests have installed it, transformers would import it.
+    sys.modules["torch"] = None
     laps, work = jax_laps(), given_workload()
     prepare = {"sft": sft, "grpo": grpo, "judge": judge}[work["kind"]]
     laps.repeat(prepare(work, StoredModel(work["model"])))

@@ -6,6 +6,7 @@ import typer
 
 from gprm_jax.cli.options import Json, Overrides, finish
 from gprm_jax.console import say
+from gprm_jax.errors import InputError
 
 app = typer.Typer()
 
@@ -66,6 +67,13 @@ def plan(
     compile_only()
     result = make_plan(load_recipe(recipe, overrides or ()), Slice.named(tpu))
     finish(result, as_json, show_plan)
+    if result["fits"] is None:
+        say(
+            "Error: Scratch memory is not counted, so it may not fit. That takes the TPU compiler, "
+            "which comes with the `tpu` extra, on Linux.",
+            style="red",
+        )
+        raise typer.Exit(InputError.exit_status)
     if not result["fits"]:
         say(f"It does not fit: {result['advice']}", style="red")
         raise typer.Exit(1)

@@ -87,5 +87,4 @@ def start(
     if isinstance(model, Address):
         return Endpoint(model, ReplyStore(replies, model.fingerprint()) if replies else None)
     engine = Engine.load(model, dtype, sizes_for(model, dtype, settings, purpose, record))
-    engine.batcher.allocate()  # so that a second model is fitted into what is really left
     return Remembering(engine, ReplyStore(replies, model.fingerprint())) if replies else engine

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gprm_jax.console import warn
-from gprm_jax.generate.engine.sizes import DEFAULT_CONTEXT, Chips, Purpose, choose_sizes
+from gprm_jax.generate.engine.sizes import Chips, Purpose, choose_sizes
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.load import (
     Model,
@@ -47,9 +47,7 @@ class JudgeChoice:
     def context_tokens(self) -> int:
         """Return the longest sequence that the cache would allow, or raise if it cannot fit."""
         if not isinstance(self.model, StoredModel):
-            return (
-                DEFAULT_CONTEXT if self.engine.cache_tokens == "auto" else self.engine.cache_tokens
-            )
+            return self.engine.context_tokens
         case = self.engine, self.model.config, resolved_dtype(self.model, self.dtype), Chips.here()
         return choose_sizes(*case, "file", warn=lambda _: None).context_tokens  # `start` warns
 

@@ -56,11 +56,18 @@ def training_mesh(
     settings: MeshSettings, config: ModelConfig, devices: Sequence[Any] | None = None
 ) -> Mesh:
     devices = devices or jax.devices()
+    return _mesh(devices, training_shape(settings, config, len(devices), devices_per_host(devices)))
+
+
+def training_shape(
+    settings: MeshSettings, config: ModelConfig, chips: int, per_host: int
+) -> tuple[int, int, int]:
+    """Return the sizes of the three axes, or raise if the settings do not suit the model."""
     tensor = settings.tensor
     for name, size in _tensor_split_sizes(config).items():
         if size % tensor:
             raise InputError(f"mesh.tensor={tensor} does not divide the model's {name} ({size}).")
-    rest = max(1, len(devices) // tensor)
+    rest = max(1, chips // tensor)
     data, fsdp = settings.data, settings.fsdp
     if fsdp == "auto":
         fsdp = math.gcd(rest, config.hidden_size) if data == "auto" else max(1, rest // data)
@@ -70,14 +77,14 @@ def training_mesh(
         raise InputError(
             f"mesh.fsdp={fsdp} does not divide the model's hidden_size ({config.hidden_size})."
         )
-    if data * fsdp * tensor != len(devices):
+    if data * fsdp * tensor != chips:
         raise InputError(
             f"mesh.data={data} × mesh.fsdp={fsdp} × mesh.tensor={tensor} needs "
-            f"{data * fsdp * tensor} devices, but the job has {len(devices)}."
+            f"{data * fsdp * tensor} devices, but the job has {chips}."
         )
-    if (per_host := devices_per_host(devices)) % tensor:
+    if per_host % tensor:
         raise InputError(f"mesh.tensor={tensor} does not divide a host's {per_host} devices.")
-    return _mesh(devices, (data, fsdp, tensor))
+    return data, fsdp, tensor
 
 
 def decoding_mesh(

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from gprm_jax.console import say
-from gprm_jax.errors import InputError
+from gprm_jax.console import say, warn
+from gprm_jax.errors import GprmError, InputError
+from gprm_jax.generate.engine.sizes import Chips, Sizes
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.loading import StoredModel
-from gprm_jax.model.sharding import compute_dtype, training_mesh
+from gprm_jax.model.sharding import MeshSettings, compute_dtype
 from gprm_jax.recipe import Recipe
 from gprm_jax.train.cost import CHIPS, Chip, training_flops
 from gprm_jax.train.footprint import Footprint, Footprints
 from gprm_jax.train.settings import TrainSettings
-from gprm_jax.train.slices import Slice
+from gprm_jax.train.slices import Slice, has_compiler
 
 GIB = 2**30
 
@@ -29,51 +30,73 @@ def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
     recipe.require_trainable()
     given = StoredModel(recipe.model) if recipe.model else None
     config = recipe.architecture(given).with_lora(recipe.lora)
-    devices = tpu.devices()
-    chip, hbm = CHIPS[devices[0].device_kind], devices[0].device_memory_bytes_limit
+    compiles, chip = has_compiler(), CHIPS[tpu.kind]
+    hbm = tpu.devices()[0].device_memory_bytes_limit if compiles else chip.memory
     sizer = _sizer(recipe, config, tpu)
+    sizes, footprints = _stages(recipe, sizer, tpu, hbm)
     stages: dict[str, dict[str, Any]] = {}
-    for name, footprint in _stages(recipe, sizer).items():
+    for name, footprint in footprints.items():
         resident = sum(footprint.resident.values())
         scratch, compiled = None, False
-        if resident <= hbm:  # or else there is no need to compile
+        if compiles and resident <= hbm:  # or else there is no need to compile
             say(f"Compiling {name} for {tpu.name}.")
-            scratch, compiled = footprint.scratch()
+            try:
+                scratch, compiled = footprint.scratch()
+            except Exception:  # Pallas, Mosaic and XLA each raise kinds of their own
+                if name != "decode" or sizes.attention != "auto":
+                    raise
+                warn("The paged attention kernel does not compile, so the XLA path is planned.")
+                sizes = sizes.model_copy(update={"attention": "xla"})
+                scratch, compiled = _decoding(recipe, sizer, tpu, sizes).scratch()
         peak = resident + (scratch or 0)
         stages[name] = {
-            "fits": compiled and peak <= hbm,
+            "fits": peak <= hbm and (compiled if compiles else None),
             "peak_gib": peak / GIB,
             "resident_gib": {part: size / GIB for part, size in footprint.resident.items()},
             "scratch_gib": None if scratch is None else scratch / GIB,
         }
-    for name, cost in _costs(recipe, sizer, chip, stages["decode"]).items():
+    for name, cost in _costs(recipe, sizer, sizes, chip, stages["decode"]).items():
         stages[name] |= cost
+    fits = [stage["fits"] for stage in stages.values()]
     result = {
         "tpu": tpu.name,
         "chips": tpu.chips,
         "mesh": dict(sizer.mesh.shape),
         "hbm_gib": hbm / GIB,
-        "fits": all(stage["fits"] for stage in stages.values()),
+        "engine": sizes.model_dump(exclude={"chosen_for"}),
+        "fits": False not in fits and (True if compiles else None),
         "stages": stages,
         "assumptions": ASSUMPTIONS,
     }
-    return result if result["fits"] else result | {"advice": _advice(recipe, config, tpu, result)}
+    return result | ({"advice": _advice(recipe, config, tpu, result)} if False in fits else {})
 
 
 def _sizer(recipe: Recipe, config: ModelConfig, tpu: Slice) -> Footprints:
-    mesh = training_mesh(recipe.mesh, config, tpu.devices())
-    return Footprints(config, mesh, compute_dtype(recipe.dtype, mesh), tpu.one_host())
+    mesh = tpu.mesh(recipe.mesh, config, has_compiler())
+    return Footprints(config, mesh, compute_dtype(recipe.dtype, mesh))
 
 
-def _stages(recipe: Recipe, sizer: Footprints) -> dict[str, Footprint]:
+def _stages(
+    recipe: Recipe, sizer: Footprints, tpu: Slice, hbm: float
+) -> tuple[Sizes, dict[str, Footprint]]:
     stages = {"sft": sizer.sft(recipe.sft)} if recipe.sft else {}
     stages |= {"dpo": sizer.dpo(recipe.dpo)} if recipe.dpo else {}
     stages |= {"grpo": sizer.grpo(recipe.grpo)} if recipe.grpo else {}
-    return stages | {"decode": sizer.decode(recipe.engine, recipe.grpo)}
+    chips = Chips("tpu", tpu.kind, tpu.one_host().chips, hbm)
+    try:
+        sizes = sizer.engine_sizes(recipe.engine, recipe.grpo, chips)
+    except GprmError:  # the plan says by how much the least that was asked for is too much
+        sizes = sizer.engine_sizes(recipe.engine, recipe.grpo, chips._replace(free_bytes=None))
+    return sizes, stages | {"decode": _decoding(recipe, sizer, tpu, sizes)}
+
+
+def _decoding(recipe: Recipe, sizer: Footprints, tpu: Slice, sizes: Sizes) -> Footprint:
+    host = tpu.one_host().mesh(MeshSettings(), sizer.config, has_compiler())
+    return sizer.decode(sizes, recipe.grpo, host)
 
 
 def _costs(
-    recipe: Recipe, sizer: Footprints, chip: Chip, decode: dict[str, Any]
+    recipe: Recipe, sizer: Footprints, sizes: Sizes, chip: Chip, decode: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """Each stage's FLOPs and seconds a step, and its hours where the recipe bounds the data."""
     rate = sizer.mesh.size * chip.flops * SHARE_OF_PEAK_FLOPS
@@ -91,9 +114,9 @@ def _costs(
         groups = recipe.mining.keep if recipe.mining else None
         costs["grpo"] = _cost(flops, flops / rate, grpo, groups)
         # Each token reads the weights once and every running sequence's keys and values.
-        sizes, held = recipe.engine, decode["resident_gib"]
+        held, replicas = decode["resident_gib"], sizer.mesh.size // sizes.tensor
         length = PROMPT_TOKENS + ANSWER_TOKENS
-        samples_each = -(-grpo.batch_size * grpo.group_size // sizer.replicas())
+        samples_each = -(-grpo.batch_size * grpo.group_size // replicas)
         running = min(samples_each, sizes.slots)
         read = (held["rollout_copy"] or held["weights"]) + held[
             "cache"
@@ -127,11 +150,11 @@ def _cost(
 
 def _advice(recipe: Recipe, config: ModelConfig, tpu: Slice, result: dict[str, Any]) -> str:
     hbm, stages = result["hbm_gib"], result["stages"]
-    failing = {name: stage for name, stage in stages.items() if not stage["fits"]}
+    failing = {name: stage for name, stage in stages.items() if stage["fits"] is False}
     remedies = []
     for larger in tpu.larger():
         try:
-            footprints = _stages(recipe, _sizer(recipe, config, larger))
+            _, footprints = _stages(recipe, _sizer(recipe, config, larger), larger, hbm * GIB)
         except InputError:  # the recipe's mesh does not suit that slice
             continue
         # Scratch that was not compiled is guessed: little to decode, a third of the chip to train.

@@ -12,6 +12,7 @@ _PARTS = {
     "rollout_copy": "Rollout copy",
     "cache": "KV cache",
 }
+_FITS = {True: "yes", False: "NO", None: "unknown"}
 
 
 def show_plan(plan: dict[str, Any]) -> None:
@@ -26,10 +27,14 @@ def show_plan(plan: dict[str, Any]) -> None:
         add(title, [stage["resident_gib"].get(part) for stage in stages])
     add("Scratch and code", [stage["scratch_gib"] for stage in stages])
     add(f"Peak, of {plan['hbm_gib']:.2f}", [stage["peak_gib"] for stage in stages], style="bold")
-    add("Fits", ["yes" if stage["fits"] else "NO" for stage in stages], "s", end_section=True)
+    add("Fits", [_FITS[stage["fits"]] for stage in stages], "s", end_section=True)
     add("FLOPs a step", [stage.get("flops_per_step") for stage in stages], ".2e")
     add("Seconds a step", [stage.get("seconds_per_step") for stage in stages], ".3g")
     add("Hours in all", [stage.get("hours") for stage in stages], ".3g")
     console = output()
     console.print(table)
+    console.print(
+        "Each engine replica has tensor={tensor}, slots={slots} and "
+        "cache_tokens={cache_tokens}.".format(**plan["engine"])
+    )
     console.print(plan["assumptions"])

@@ -11,14 +11,15 @@ from gprm_jax.model.weights import is_adapter, weight_specs
 class Chip(NamedTuple):
     flops: float  # a second, in bfloat16
     bandwidth: float  # of its memory, in bytes a second
+    memory: float  # in bytes, of which the runtime keeps a little
 
 
 # By JAX's device kind. The figures are those of Google's Cloud TPU documentation.
 CHIPS = {
-    "TPU v4": Chip(275e12, 1200e9),
-    "TPU v5 lite": Chip(197e12, 820e9),
-    "TPU v5": Chip(459e12, 2765e9),
-    "TPU v6 lite": Chip(918e12, 1638e9),
+    "TPU v4": Chip(275e12, 1200e9, 32 * 2**30),
+    "TPU v5 lite": Chip(197e12, 820e9, 16 * 2**30),
+    "TPU v5": Chip(459e12, 2765e9, 95 * 2**30),
+    "TPU v6 lite": Chip(918e12, 1638e9, 32 * 2**30),
 }
 
 

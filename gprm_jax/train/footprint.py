@@ -76,9 +76,7 @@ class Footprints:
         left = chips._replace(free_bytes=chips.free_bytes and chips.free_bytes - held)
         return rollout_sizes(engine, grpo, self.config, self.mesh, self.dtype, left)
 
-    def decode(
-        self, sizes: Sizes, grpo: GrpoSettings | None, host: Mesh, uses_kernel: bool
-    ) -> Footprint:
+    def decode(self, sizes: Sizes, grpo: GrpoSettings | None, host: Mesh) -> Footprint:
         """A GRPO rollout beside the training state or, without GRPO, the model alone.
 
         `host` is any mesh of one host's devices.
@@ -87,6 +85,7 @@ class Footprints:
         in_place, replicas = decodes_in_place(config, self.mesh), host.size // sizes.tensor
         mesh = reshaped(host, (replicas, 1, sizes.tensor))
         weights = replace(self, mesh=mesh)._weights() if in_place else self._unstacked(config, mesh)
+        uses_kernel = sizes.attention != "xla"
         real = engine_programs.Programs(
             config, mesh, self.dtype, sizes.page_size, config.vocab_size, (0,), uses_kernel
         )

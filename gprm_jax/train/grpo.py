@@ -117,7 +117,7 @@ class Grpo:
         seeds = [derive_seed(self.seed, "grpo", step, place) for place in places]
         size = self.settings.group_size
         groups = sample_groups(engine, self.protocol, records, seeds, size, learner.max_length)
-        engine.clear()  # its thread may hold on to it a moment longer
+        engine.clear()
         return groups
 
     def micro_batches(

@@ -2,20 +2,29 @@
 
 import os
 import re
+from importlib.util import find_spec
 from typing import Any, NamedTuple, Self
 
 import jax
 from jax._src import cloud_tpu_init
 from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gprm_jax.errors import InputError
-from gprm_jax.model.sharding import devices_per_host
+from gprm_jax.model.config import ModelConfig
+from gprm_jax.model.sharding import AXES, MeshSettings, training_mesh, training_shape
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
 
-# For each generation: its topologies by number of chips, and what its names count for each chip.
-_GENERATIONS = {"v4": (_CUBIC, 2), "v5e": (_FLAT, 1), "v5p": (_CUBIC, 2), "v6e": (_FLAT, 1)}
+# For each generation: its topologies by number of chips, what its names count for each chip, and
+# JAX's name for the chip.
+_GENERATIONS = {
+    "v4": (_CUBIC, 2, "TPU v4"),
+    "v5e": (_FLAT, 1, "TPU v5 lite"),
+    "v5p": (_CUBIC, 2, "TPU v5"),
+    "v6e": (_FLAT, 1, "TPU v6 lite"),
+}
 
 
 class Slice(NamedTuple):
@@ -42,9 +51,22 @@ class Slice(NamedTuple):
         sizes = _GENERATIONS[self.generation][0]
         return [self._replace(chips=chips) for chips in sizes if chips > self.chips]
 
-    def one_host(self) -> list[Any]:
+    @property
+    def kind(self) -> str:
+        return _GENERATIONS[self.generation][2]
+
+    def one_host(self) -> Self:
         """As a slice of its own: without hardware, the compiler takes no part of a larger one."""
-        return self._replace(chips=devices_per_host(self.devices())).devices()
+        is_one_host = _GENERATIONS[self.generation][0] is _FLAT and self.chips <= 8
+        return self if is_one_host else self._replace(chips=4)
+
+    def mesh(self, settings: MeshSettings, config: ModelConfig, compiles: bool) -> Any:
+        """Return the slice's training mesh. Without the compiler it is abstract: it only lowers."""
+        if compiles:
+            return training_mesh(settings, config, self.devices())
+        shape = training_shape(settings, config, self.chips, self.one_host().chips)
+        chip = AbstractDevice(self.kind, 1, "tpu")
+        return AbstractMesh(shape, AXES, (AxisType.Explicit,) * len(AXES), abstract_device=chip)
 
     def devices(self) -> list[Any]:
         """Needs `compile_only()` first."""
@@ -62,6 +84,10 @@ class Slice(NamedTuple):
                 f"The TPU compiler could not be started ({str(error).splitlines()[0]}). It comes "
                 "with the `tpu` extra, on Linux, and one process can use it at a time."
             ) from None
+
+
+def has_compiler() -> bool:
+    return find_spec("libtpu") is not None
 
 
 def compile_only() -> None:

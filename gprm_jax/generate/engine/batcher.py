@@ -30,33 +30,34 @@ class Batcher:
     def __init__(
         self, programs: Programs, weights: Weights, tokenizer: ChatTokenizer, sizes: Sizes
     ) -> None:
-        self.programs, self.weights, self.tokenizer, self.sizes = (
-            programs,
-            weights,
-            tokenizer,
-            sizes,
-        )
+        self.programs, self.weights = programs, weights
+        self.tokenizer, self.sizes = tokenizer, sizes
         self.prefilled_tokens = 0
         self._rows = sharding(programs.mesh, "B")
         self.clear()
+        self.allocate()  # now, so that a second model is fitted into what is really left
 
     def clear(self) -> None:
-        """Drop all work and free the cache. It is allocated again when needed."""
+        """Drop all work, and forget what the pages hold."""
         sizes, replicas = self.sizes, self.programs.mesh.shape["data"]
         self.scheduler = Scheduler(replicas, sizes.slots, sizes.pages, sizes.page_size)
-        self._cache: Cache = []
         self._places: dict[Branch, int] = {}  # the rows of the dispatch under way
         self._decoded = Decoded(None, None, self._put(empty_newest(replicas, sizes)))
 
     def allocate(self) -> None:
-        if not self._cache:
-            layout = self.programs.pages_layout(self.sizes.pages)
-            layers = range(self.programs.config.num_hidden_layers)
-            self._cache = [jnp.zeros_like(layout) for _ in layers]
+        layout = self.programs.pages_layout(self.sizes.pages)
+        layers = self.programs.config.num_hidden_layers
+        self._cache: Cache = [jnp.zeros_like(layout) for _ in range(layers)]
+
+    def discard_cache(self) -> None:
+        """After a failed program it may be gone, or hold NaNs. The next round makes another."""
+        self._cache = []
+        self.clear()
 
     def advance(self) -> list[Job]:
         """Start the next dispatch, wait for the one before, and return the jobs that it ended."""
-        self.allocate()
+        if not self._cache:
+            self.allocate()
         self.scheduler.schedule()
         while any(replica.unfilled for replica in self.scheduler.replicas):
             self._prefill()

@@ -54,6 +54,7 @@ class Engine:
         self._replies: dict[int, list[Completion] | Exception] = {}
         self._changed = threading.Condition()
         self._awaited: list[frozenset[int]] = []  # by each caller in `receive`
+        self._thread: threading.Thread | None = None
         self._is_running = False
         self._only_loop = threading.Lock()  # Ctrl-C may strike before a new thread is noted
         self._jobs: dict[int, Job] = {}  # those that the batcher has
@@ -100,8 +101,9 @@ class Engine:
                 self._awaited.append(awaited)
                 while self._needs_work(awaited):
                     if not self._is_running:
-                        threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
-                        self._is_running = True
+                        thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+                        thread.start()
+                        self._thread, self._is_running = thread, True
                     self._changed.wait()
             finally:
                 self._awaited.remove(awaited)
@@ -121,9 +123,11 @@ class Engine:
         self._cancelled.append(ticket)
 
     def clear(self) -> None:
-        """Wait until no caller waits, then drop all unfinished work and free the cache."""
+        """Wait until no caller waits, then drop all unfinished work and all cached prefixes."""
         with self._changed:
             self._changed.wait_for(lambda: not self._is_running)
+            if self._thread:  # which would otherwise keep the engine's memory a moment longer
+                self._thread.join()
             for each in (self._submitted, self._open_rows, self._jobs, self.batcher):
                 each.clear()
 
@@ -140,7 +144,7 @@ class Engine:
                 except Exception as error:  # a failed program takes the cache with it
                     outcomes = dict.fromkeys(self._jobs, error)
                     self._jobs.clear()
-                    self.batcher.clear()
+                    self.batcher.discard_cache()
 
     def _deliver(self, outcomes: dict[int, list[Completion] | Exception]) -> bool:
         """Hand over what has ended, and say whether any caller needs another round."""

@@ -126,7 +126,7 @@ class Programs:
             tiling = paged.choose_tiling(platform(self.mesh), rows, queries, self.page_size)
             list_tiles = partial(paged.list_tiles, page_size=self.page_size, tiling=tiling)
             what_to_read = _per_replica(list_tiles, out_specs=split("B"))(table_BP, length_B)
-            read = partial(paged.tiled_attention, rows=tiling.rows)
+            read = partial(paged.tiled_attention, tiling=tiling)
 
         @jax.jit  # so that all layers share one trace
         @_per_replica(out_specs=(split("BTNH"), split(_PAGES)))

@@ -110,10 +110,7 @@ class Scheduler:
         del branch.job.branches[branch.index]
         if not (replica := branch.replica):
             return self.waiting.remove(branch)
-        keys = self._keys(branch)[
-            : (len(branch.job.context) + len(branch.ids) - 1) // self.page_size
-        ]
-        replica.pool.remember(keys, branch.table)
+        replica.pool.remember(self._keys(branch)[: self._whole_pages(branch)], branch.table)
         replica.pool.release(branch.table)
         if branch.planned < branch.limit:
             replica.running.remove(branch)
@@ -147,7 +144,7 @@ class Scheduler:
 
     def _place(self, branch: Branch, replica: Replica) -> bool:
         keys, pool = self._keys(branch), replica.pool
-        whole_pages = (len(branch.job.context) + len(branch.ids) - 1) // self.page_size
+        whole_pages = self._whole_pages(branch)
         found = pool.find(keys)
         shared = found[:whole_pages]
         fresh = self._pages_for(branch) - len(shared)
@@ -167,6 +164,10 @@ class Scheduler:
         """Count the pages that a branch has written on once the next dispatch is over."""
         new = min(branch.planned + STEPS_PER_DISPATCH, branch.limit)
         return -(-(len(branch.job.context) - 1 + new) // self.page_size)
+
+    def _whole_pages(self, branch: Branch) -> int:
+        """Count the pages that its known tokens fill. The newest is not in the cache yet."""
+        return (len(branch.job.context) + len(branch.ids) - 1) // self.page_size
 
     def _keys(self, branch: Branch) -> list[bytes]:
         job = branch.job

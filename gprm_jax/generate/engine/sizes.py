@@ -27,7 +27,7 @@ Purpose = Literal["file", "interactive", "rollout"]
 Attention = Literal["auto", "kernel", "xla"]
 Size = PositiveInt | Literal["auto"]
 
-DEFAULT_CONTEXT = 32_768
+_DEFAULT_CONTEXT = 32_768
 _SHORTEST_CONTEXT = 2048
 # Activations and compiled code need the rest. Sizes are chosen well below the limit, so that they
 # still fit when a job is resumed.
@@ -36,7 +36,7 @@ _MOST_SLOTS, _CPU_SLOTS = 512, 32
 # What a sequence holds of the cache, with room to spare. A rollout's samples share their prompt.
 _TOKENS_A_SLOT = {"file": 1536, "interactive": 1024, "rollout": 640}
 # Up to so many rows, a decode step takes little longer than reading the weights.
-_CHEAP_ROWS, _CPU_CHEAP_ROWS = 128, 16
+_CHEAP_ROWS, _CPU_CHEAP_ROWS = 128, 8
 _NARROWEST_TABLE = 8192  # tokens
 
 
@@ -50,6 +50,11 @@ class EngineSettings(Settings):
     tensor: Size = "auto"  # chips to a replica
     attention: Attention = "auto"
     guess: bool = True  # whether spare rows judge later steps on guessed verdicts
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest sequence asked for. It never follows memory, which would change results."""
+        return _given(self.cache_tokens, _DEFAULT_CONTEXT)
 
 
 class Chips(NamedTuple):
@@ -133,7 +138,7 @@ def choose_sizes(
     def room(tensor: int, share: float = _MOST_OF_MEMORY) -> int:
         """Return how many tokens of cache fit beside the weights."""
         if chips.free_bytes is None:
-            return _given(settings.cache_tokens, DEFAULT_CONTEXT)
+            return settings.context_tokens
         return int((share * chips.free_bytes * tensor - weights) / token)
 
     def situation(tensor: int, cache_tokens: int) -> str:
@@ -154,7 +159,7 @@ def choose_sizes(
             )
         return recorded
 
-    context = _given(settings.cache_tokens, DEFAULT_CONTEXT)
+    context = settings.context_tokens
     least = _given(settings.cache_tokens, min(context, config.context_length))
     splits = tensor_sizes(config, chips.devices)
     # A replica should have at least as much memory for its cache as for its weights.

@@ -12,7 +12,7 @@ the pages of a tile, S its keys, and Q a group's queries for one key-value head.
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,52 +65,54 @@ def list_tiles(table_BP: jax.Array, length_B: jax.Array, page_size: int, tiling:
     listed = jnp.zeros((most * C, 3), jnp.int32)
     listed = listed.at[jnp.where(is_listed, place, most * C).ravel()].set(entries.reshape(-1, 3))
     group = (jnp.arange(most)[:, None] >= end_G[:-1]).sum(axis=1)
-    columns = jnp.unstack(listed.reshape(-1, W, C, 3), axis=-1)
-    return Tiles(*columns, group.reshape(-1, W), -(-end_G[-1:] // W))
+    page, start, readers = jnp.unstack(listed.reshape(-1, W, C, 3), axis=-1)
+    return Tiles(page, start, readers, group.reshape(-1, W), -(-end_G[-1:] // W))
 
 
 def tiled_attention(
-    q_BTNH: jax.Array, pages: jax.Array, length_B: jax.Array, tiles: Tiles, rows: int
+    q_BTNH: jax.Array, pages: jax.Array, length_B: jax.Array, tiles: Tiles, tiling: Tiling
 ) -> jax.Array:
-    """Attend in plain XLA, one round of tiles at a time. `rows` is the size of a group."""
-    (B, T, _, H), (_, W, C) = q_BTNH.shape, tiles.page.shape
-    page_size, K = pages.shape[1], pages.shape[2] // 2
-    q_GKQH = q_BTNH.reshape(B // rows, rows * T, K, -1, H).transpose(0, 2, 3, 1, 4)
-    q_GKQH = q_GKQH.reshape(B // rows, K, -1, H)
-    position_GRT = (length_B[:, None] - T + jnp.arange(T)).reshape(-1, rows, T)
+    """Attend in plain XLA, one round of tiles at a time."""
+    (B, T, N, H), (R, _, W), K = q_BTNH.shape, tiling, pages.shape[2] // 2
+    position_GRT = (length_B[:, None] - T + jnp.arange(T)).reshape(-1, R, T)
 
-    def one_round(n: jax.Array, running: Running) -> Running:
+    def one_round(q_GQH: jax.Array, head: Any, n: jax.Array, running: Running) -> Running:
         group_W = tiles.group[n]
-        kv_WSK2H = pages[tiles.page[n]].reshape(W, -1, K, 2, H)
-        holds_WRC = tiles.readers[n][:, None] >> jnp.arange(rows)[:, None] & 1
+        k_WSH, v_WSH = (pages[tiles.page[n], :, 2 * head + i].reshape(W, -1, H) for i in (0, 1))
+        holds_WRC = tiles.readers[n][:, None] >> jnp.arange(R)[:, None] & 1
         start_WRC = jnp.where(holds_WRC, tiles.start[n][:, None], 2**30)
-        key_WRS = (start_WRC[..., None] + jnp.arange(page_size)).reshape(W, rows, -1)
+        key_WRS = (start_WRC[..., None] + jnp.arange(pages.shape[1])).reshape(W, R, -1)
         visible_WRTS = key_WRS[:, :, None] <= position_GRT[group_W][..., None]
-        scores = _einsum("wkqh,wskh->wkqs", q_GKQH[group_W], kv_WSK2H[:, :, :, 0])
-        bias = jnp.where(visible_WRTS, 0, MASKED).reshape(W, 1, 1, rows * T, -1)
-        scores = (scores.reshape(W, K, -1, rows * T, C * page_size) + bias).reshape(scores.shape)
+        visible_WQS = jnp.tile(visible_WRTS.reshape(W, R * T, -1), (1, N // K, 1))
+        scores_WQS = jnp.where(visible_WQS, _einsum("wqh,wsh->wqs", q_GQH[group_W], k_WSH), MASKED)
 
-        # The tiles of one group are summed by a matmul, since a GPU's scatter adds in any order.
+        # Each tile works out its whole group's update, since a GPU's scatter adds in any order.
         same_WW = group_W[:, None] == group_W
 
         def summed(each: jax.Array) -> jax.Array:
             return each if W == 1 else jnp.tensordot(same_WW * 1.0, each, 1, precision="highest")
 
         peak, total, mixed = (part[group_W] for part in running)
-        highest = scores.max(axis=-1, keepdims=True)
-        highest = jnp.where(same_WW[..., None, None, None], highest, MASKED).max(axis=1)
-        new_peak = jnp.maximum(peak, highest)
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        values = _einsum("wkqs,wskh->wkqh", weights.astype(pages.dtype), kv_WSK2H[:, :, :, 1])
+        highest = scores_WQS.max(axis=-1, keepdims=True)
+        new_peak = jnp.maximum(peak, jnp.where(same_WW[..., None, None], highest, MASKED).max(1))
+        weights, fade = jnp.exp(scores_WQS - new_peak), jnp.exp(peak - new_peak)
         total = fade * total + summed(weights.sum(axis=-1, keepdims=True))
-        updated = (new_peak, total, fade * mixed + summed(values))
+        mixed = fade * mixed + summed(_einsum("wqs,wsh->wqh", weights.astype(v_WSH.dtype), v_WSH))
+        updated = new_peak, total, mixed
         return jax.tree.map(lambda old, new: old.at[group_W].set(new), running, updated)
 
-    _, total, mixed = jax.lax.fori_loop(0, tiles.rounds[0], one_round, start_softmax(q_GKQH))
-    mixed = (mixed / jnp.maximum(total, 1)).astype(q_BTNH.dtype)
-    return (
-        mixed.reshape(B // rows, K, -1, rows * T, H).transpose(0, 3, 1, 2, 4).reshape(q_BTNH.shape)
-    )
+    def one_head(q_GQH: jax.Array, head: Any) -> jax.Array:
+        read = partial(one_round, q_GQH, head)
+        _, total, mixed = jax.lax.fori_loop(0, tiles.rounds[0], read, start_softmax(q_GQH))
+        return (mixed / jnp.maximum(total, 1)).astype(q_GQH.dtype)  # an empty row's total is 0
+
+    q_KGQH = q_BTNH.reshape(B // R, R * T, K, -1, H).transpose(2, 0, 3, 1, 4)
+    heads = q_KGQH.reshape(K, B // R, -1, H), jnp.arange(K)
+    if W == 1:  # a CPU multiplies two matrices faster than two stacks of them
+        mixed_KGQH = jax.lax.map(lambda head: one_head(*head), heads)
+    else:
+        mixed_KGQH = jax.vmap(one_head)(*heads)
+    return mixed_KGQH.reshape(q_KGQH.shape).transpose(1, 3, 0, 2, 4).reshape(q_BTNH.shape)
 
 
 def kernel_attention(
@@ -146,10 +148,11 @@ def kernel_block_pages(page_size: int) -> int:
 
 def choose_tiling(platform: str, rows: int, queries: int, page_size: int) -> Tiling:
     """Size the XLA path for a batch of `rows` with `queries` each."""
-    group = math.gcd(rows, 8 if queries == 1 else max(1, 64 // queries))
-    if platform == "cpu":  # one tile stays in a core's cache
-        return Tiling(group, max(1, (256 if queries == 1 else 128) // page_size), 1)
-    return Tiling(group, max(1, 256 // page_size), rows // group)
+    # A CPU pays for the scores that the mask throws away, and wants a tile to stay in its cache.
+    decoding_group, prefill_keys = (4, 128) if platform == "cpu" else (8, 256)
+    group = math.gcd(rows, decoding_group if queries == 1 else min(8, max(1, 64 // queries)))
+    pages = max(1, (256 if queries == 1 else prefill_keys) // page_size)
+    return Tiling(group, pages, 1 if platform == "cpu" else rows // group)
 
 
 def write(
