@@ -15,8 +15,10 @@ from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.forest import Example
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.weights import hf_name, unstack
+from gprm_jax.pipeline.run_folder import RunFolder
 from gprm_jax.pipeline.training import Training
 from gprm_jax.recipe import load_recipe
+from gprm_jax.storage.files import as_path
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.programs import Programs
 from gprm_jax.train.sft import sft_loss
@@ -96,18 +98,18 @@ def test_the_adapters_gradient_equals_pefts_on_a_sharded_mesh(base, run):
     np.testing.assert_allclose(unmerged, torch_logits(reference, TOKENS), atol=1e-4, rtol=0)
 
 
-def test_one_bfloat16_base_serves_trainer_reference_and_sampler(base, run):
+def test_one_bfloat16_base_serves_trainer_reference_and_sampler(base, run, tmp_path):
     recipe, start = load_recipe("smoke", [f"model={base}", *OPTIONS]), StoredModel(run / "sft")
     mesh = mesh_of(start.config, tensor=2)
-    grpo = Training(recipe, Protocol(), mesh, "bfloat16", StoredModel(base), []).grpo_objective(
-        start
-    )
-    sampler = decoding_copy(grpo.learner.programs.config, grpo.learner.weights, mesh, "bfloat16")
+    grpo = Training(
+        recipe, RunFolder(as_path(tmp_path)), Protocol(), mesh, "bfloat16", StoredModel(base), []
+    ).grpo_objective(start)
+    sampler = decoding_copy(grpo.learner.programs.config, grpo.learner.weights, mesh, "bfloat16", 2)
     name = "layers.mlp.up_proj.weight"
     arrays = [
         grpo.learner.frozen[name],
         grpo.reference[name],
-        sampler.layers[0].mlp.up_proj.weight.get_value(),
+        sampler.weights[name],
     ]
     assert len({array.addressable_data(0).unsafe_buffer_pointer() for array in arrays}) == 1
     assert arrays[0].dtype == "bfloat16"

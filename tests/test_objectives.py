@@ -218,7 +218,7 @@ GROUPS = [
 def grpo_of(model, kl_weight=0.0, sizes=None, **settings):
     learner = learner_of(model, GrpoLoss(0.2, kl_weight), sizes, kl_weight=kl_weight, **settings)
     reference = model.read_weights(learner.mesh) if kl_weight else None
-    sizes = sizes_of(tiny.config, tensor=math.gcd(learner.mesh.size, 4))
+    sizes = sizes_of(model.config, tensor=math.gcd(learner.mesh.size, 4))
     return Grpo(learner, PROTOCOL, model.tokenizer, learner.settings, sizes, reference, seed=0)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gprm_jax.generate.engine import programs as engine_programs
-from gprm_jax.generate.engine.batcher import empty_chunks, empty_newest, empty_slots
 from gprm_jax.generate.engine.reshard import automatic, copy_program, decodes_in_place
+from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.forest import Forest
@@ -90,13 +90,13 @@ class Footprints:
             config, mesh, self.dtype, sizes.page_size, config.vocab_size, (0,), uses_kernel
         )
         cache = [real.pages_layout(sizes.pages)] * config.num_hidden_layers
-        width = sizes.table_width(config, sizes.pages)
+        rows, width = replicas * max(sizes.decode_rows), sizes.table_width(config, sizes.pages)
         slots, newest, chunks = jax.tree.map(
-            lambda rows: _shape(rows.shape, rows.dtype, mesh, "B"),
+            lambda array: _shape(array.shape, array.dtype, mesh, "B"),
             (
-                empty_slots(replicas * max(sizes.decode_rows), width),
-                empty_newest(replicas, sizes),
-                empty_chunks(replicas * max(sizes.prefill_rows), sizes.page_size, width),
+                Packed.of(Slots.empty(rows, width)),
+                np.zeros(rows, np.int32),
+                Packed.of(Chunks.empty(replicas * max(sizes.prefill_rows), sizes.page_size, width)),
             ),
         )
         programs = {

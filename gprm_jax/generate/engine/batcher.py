@@ -1,23 +1,21 @@
 """One round of the engine: schedule, prefill, decode, and collect the round before."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from statistics import median_high
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gprm_jax.errors import GprmError
-from gprm_jax.generate.engine.programs import Cache, Chunks, Decoded, Programs, Slots
-from gprm_jax.generate.engine.sampling import Sampling
-from gprm_jax.generate.engine.scheduler import STEPS_PER_DISPATCH, Branch, Job, Scheduler
+from gprm_jax.generate.engine.programs import Cache, Decoded, Programs
+from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
+from gprm_jax.generate.engine.scheduler import Branch, Job, Scheduler
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.generate.generator import Completion
 from gprm_jax.model.sharding import sharding
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.model.weights import Weights
-
-T = TypeVar("T")
 
 
 class Batcher:
@@ -42,7 +40,8 @@ class Batcher:
         sizes, replicas = self.sizes, self.programs.mesh.shape["data"]
         self.scheduler = Scheduler(replicas, sizes.slots, sizes.pages, sizes.page_size)
         self._places: dict[Branch, int] = {}  # the rows of the dispatch under way
-        self._decoded = Decoded(None, None, self._put(empty_newest(replicas, sizes)))
+        newest = np.zeros(replicas * max(sizes.decode_rows), np.int32)
+        self._decoded = Decoded(None, None, jax.device_put(newest, self._rows))
 
     def allocate(self) -> None:
         layout = self.programs.pages_layout(self.sizes.pages)
@@ -54,58 +53,66 @@ class Batcher:
         self._cache = []
         self.clear()
 
+    def cancel(self, job: Job) -> None:
+        # Other branches may be counting on pages that this job's prompt has yet to fill.
+        while any(branch.unfilled for branch in job.branches.values()):
+            self._prefill()
+        for branch in list(job.branches.values()):
+            self.scheduler.retire(branch)
+
     def advance(self) -> list[Job]:
         """Start the next dispatch, wait for the one before, and return the jobs that it ended."""
         if not self._cache:
             self.allocate()
         self.scheduler.schedule()
-        while any(replica.unfilled for replica in self.scheduler.replicas):
+        self._prefill()
+        # All replicas pay for a prefill call, so the backlog of a few waits for the next round.
+        while self.scheduler.most_have_prompts():
             self._prefill()
         places, decoded = self._places, self._decoded
         self._decode()
         return self._collect(places, decoded) if places else []
 
     def _prefill(self) -> None:
-        size, replicas = self.sizes.page_size, self.scheduler.replicas
+        backlogs = self.scheduler.backlogs()
+        if not any(backlogs):
+            return
         few, many = self.sizes.prefill_rows
-        # Up to three small calls cost less than a large one.
-        taken = few if all(len(replica.unfilled) <= 3 * few for replica in replicas) else many
-        places = _by_row([replica.unfilled[:taken] for replica in replicas], taken)
-        width = self.sizes.table_width(self.programs.config, max(page for _, page in places) + 1)
-        chunks = empty_chunks(taken * len(replicas), size, width)
-        previous = None
-        for (branch, page), row in places.items():
-            if branch is not previous:
-                previous, prompt = branch, branch.tokens if branch.ids else branch.job.context
-                table = np.array(branch.table[:width])
-            tokens = prompt[page * size : min((page + 1) * size, len(prompt) - 1)]
-            chunks.token[row, : len(tokens)] = tokens
-            chunks.end[row] = (page + 1) * size
-            chunks.table[row, : len(table)] = table
-            self.prefilled_tokens += len(tokens)
-        for replica in replicas:
-            del replica.unfilled[:taken]
-        self._cache = self.programs.prefill(self.weights, self._cache, self._put(chunks))
+        rows = many if median_high(backlogs) > 3 * few else few
+        taken = self.scheduler.take_prompts(rows)
+        longest = max(pages.stop for runs in taken for _, pages in runs)
+        width = self.sizes.table_width(self.programs.config, longest)
+        chunks = Chunks.empty(rows * len(taken), self.sizes.page_size, width)
+        for replica, runs in enumerate(taken):
+            row = replica * rows
+            for branch, pages in runs:
+                self.prefilled_tokens += chunks.fill(row, branch, pages)
+                row += len(pages)
+        self._cache = self.programs.prefill(self.weights, self._cache, self._send(chunks))
 
     def _decode(self) -> None:
-        replicas = self.scheduler.replicas
-        busiest = max(len(replica.running) for replica in replicas)
-        rows = min(rows for rows in self.sizes.decode_rows if rows >= busiest)
+        ready = self.scheduler.ready()
+        rows = min(rows for rows in self.sizes.decode_rows if rows >= max(map(len, ready)))
         # Attention reads a page once for neighbouring rows, so rows that share pages sit together.
-        in_order = [sorted(replica.running, key=lambda b: b.table) for replica in replicas]
-        earlier, self._places = self._places, _by_row(in_order, rows)
-        if not self._places:
+        places = {
+            branch: replica * rows + row
+            for replica, branches in enumerate(ready)
+            for row, branch in enumerate(sorted(branches, key=lambda branch: branch.table))
+        }
+        earlier, self._places = self._places, places
+        if not places:
             return
-        longest = max(len(branch.table) for branch in self._places)
-        width = self.sizes.table_width(self.programs.config, longest)
-        slots = empty_slots(rows * len(replicas), width)
-        earlier_rows = len(self._decoded.tokens) // len(replicas) if earlier else 0
-        for branch, row in self._places.items():
-            _fill_slot(slots, row, branch)
+        longest = max(len(branch.table) for branch in places)
+        slots = Slots.empty(
+            rows * len(ready), self.sizes.table_width(self.programs.config, longest)
+        )
+        earlier_rows = len(self._decoded.tokens) // len(ready) if earlier else 0
+        for branch, row in places.items():
+            slots.fill(row, branch)
             if branch in earlier:
                 slots.source[row] = earlier[branch] % earlier_rows
         self._cache, self._decoded = self.programs.decode(
-            self.weights, self._cache, self._put(slots), self._decoded.newest
+            self.weights, self._cache, self._send(slots), self._decoded.newest
         )
         self.scheduler.dispatched()
 
@@ -144,64 +151,5 @@ class Batcher:
         reason: Any = "stop" if ended or is_scored else "length"
         return Completion(text, reason, tuple(ids), tuple(branch.logprobs[: len(ids)]))
 
-    def _put(self, rows: T) -> T:
-        return jax.device_put(rows, self._rows)
-
-
-def _by_row(per_replica: Sequence[Sequence[T]], rows_each: int) -> dict[T, int]:
-    return {
-        item: replica * rows_each + row
-        for replica, items in enumerate(per_replica)
-        for row, item in enumerate(items)
-    }
-
-
-def empty_newest(replicas: int, sizes: Sizes) -> np.ndarray:
-    return np.zeros(replicas * max(sizes.decode_rows), np.int32)
-
-
-def empty_chunks(rows: int, page_size: int, table_width: int) -> Chunks:
-    shapes = [(rows, page_size), rows, (rows, table_width)]
-    return Chunks(*(np.zeros(shape, np.int32) for shape in shapes))
-
-
-def empty_slots(rows: int, table_width: int) -> Slots:
-    def integers(*shape: int) -> np.ndarray:
-        return np.zeros((rows, *shape), np.int32)
-
-    sampling = Sampling(
-        seed=np.zeros((rows, 2), np.uint32),
-        sample=integers(),
-        temperature=np.zeros(rows, np.float32),
-        top_k=integers(),
-        top_p=np.ones(rows, np.float32),
-    )
-    return Slots(
-        token=integers(),
-        source=integers() - 1,
-        position=integers(),
-        remaining=integers(),
-        table=integers(table_width),
-        copy=integers(2),
-        forced=integers(STEPS_PER_DISPATCH) - 1,
-        sampling=sampling,
-    )
-
-
-def _fill_slot(slots: Slots, row: int, branch: Branch) -> None:
-    job, done = branch.job, branch.planned
-    request, position = job.request, len(job.context) + done - 1
-    slots.token[row] = (branch.ids or job.context)[-1]
-    slots.position[row] = position
-    slots.remaining[row] = branch.limit - done
-    slots.table[row, : len(branch.table)] = branch.table
-    if branch.copy:
-        slots.copy[row] = branch.copy
-    if forced := job.forced[branch.index][done : done + STEPS_PER_DISPATCH]:
-        slots.forced[row, : len(forced)] = forced
-    elif request.temperature:  # greedy and forced tokens are scored at temperature 1
-        slots.sampling.seed[row] = divmod(request.seed % 2**64, 2**32)
-        slots.sampling.sample[row] = branch.index
-        slots.sampling.temperature[row] = request.temperature
-        slots.sampling.top_k[row] = request.top_k
-        slots.sampling.top_p[row] = request.top_p
+    def _send(self, rows: Chunks | Slots) -> Packed:
+        return jax.device_put(Packed.of(rows), self._rows)

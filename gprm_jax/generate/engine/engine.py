@@ -158,16 +158,14 @@ class Engine:
             return self._is_running
 
     def _round(self) -> dict[int, list[Completion]]:
-        scheduler = self.batcher.scheduler
         while self._cancelled:
             self._replies.pop(ticket := self._cancelled.popleft(), None)
             if job := self._jobs.pop(ticket, None):
-                for branch in list(job.branches.values()):
-                    scheduler.retire(branch)
+                self.batcher.cancel(job)
         while self._submitted:
             if (job := self._submitted.popleft()).ticket in self._open_rows:
                 self._jobs[job.ticket] = job
-                scheduler.queue(job)
+                self.batcher.scheduler.queue(job)
         replies = {}
         for job in self.batcher.advance():
             del self._jobs[job.ticket]

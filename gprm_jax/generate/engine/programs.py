@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from gprm_jax.generate.engine.sampling import Sampling, choose
+from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
+from gprm_jax.generate.engine.sampling import choose
 from gprm_jax.model.attention import Attend, paged
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder, matmul_precision
@@ -27,27 +28,6 @@ PagedAttend = Callable[..., tuple[jax.Array, jax.Array]]
 
 _PAGES = "B_K_"
 _per_replica = partial(jax.shard_map, check_vma=False)
-
-
-class Chunks(NamedTuple):
-    """Prompt tokens, one page to a row."""
-
-    token: Any  # [B, page size]
-    end: Any  # [B] the position after the page; 0 in an empty row
-    table: Any  # [B, P]
-
-
-class Slots(NamedTuple):
-    """Sequences being extended, one to a row."""
-
-    token: Any  # [B] the newest token, not yet in the cache
-    source: Any  # [B] or, unless this is -1, the row of the last dispatch that drew that token
-    position: Any  # [B] the token's position
-    remaining: Any  # [B] tokens still allowed; 0 in an empty slot
-    table: Any  # [B, P]
-    copy: Any  # [B, 2] a page to copy first, and where to
-    forced: Any  # [B, steps] tokens to score instead of sampling, or -1
-    sampling: Sampling
 
 
 class Decoded(NamedTuple):
@@ -75,18 +55,20 @@ class Programs:
         return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding(self.mesh, _PAGES))
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
-    def prefill(self, weights: Weights, cache: Cache, chunks: Chunks) -> Cache:
+    def prefill(self, weights: Weights, cache: Cache, rows: Packed) -> Cache:
         """Rows of one prompt may share a call: each layer writes all rows before any attends."""
         model = Decoder(self.config, weights, self.mesh, self.dtype)
+        chunks: Chunks = rows.unpack()
         with matmul_precision(self.dtype):
             return self._forward(model, cache, chunks.token, chunks.end, chunks.table)[1]
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
     def decode(
-        self, weights: Weights, cache: Cache, slots: Slots, newest: jax.Array
+        self, weights: Weights, cache: Cache, rows: Packed, newest: jax.Array
     ) -> tuple[Cache, Decoded]:
         """Draw several tokens for each slot. `newest` is that of the dispatch before."""
         model = Decoder(self.config, weights, self.mesh, self.dtype)
+        slots: Slots = rows.unpack()
         steps = slots.forced.shape[1]
 
         def unfinished(state: tuple[Any, ...]) -> jax.Array:

@@ -15,8 +15,14 @@ _HEADROOM_TOKENS = 64
 @dataclass(eq=False)
 class Replica:
     pool: PagePool
-    running: "list[Branch]" = field(default_factory=list)  # oldest first
-    unfilled: "list[tuple[Branch, int]]" = field(default_factory=list)  # pages to prefill, in order
+    # The branches that have a slot, oldest first: those that decode, and then those that wait for
+    # prefill. Each may read pages that an older one fills.
+    running: "list[Branch]" = field(default_factory=list)
+    starting: "list[Branch]" = field(default_factory=list)
+
+    @property
+    def load(self) -> int:
+        return len(self.running) + len(self.starting)
 
 
 @dataclass(eq=False)
@@ -46,6 +52,7 @@ class Branch:
     planned: int = 0  # `ids`, and the tokens that the devices are still working on
     replica: Replica | None = None
     table: list[int] = field(default_factory=list)
+    unfilled: range = range(0)  # the places in the table that await prefill
     copy: tuple[int, int] | None = None  # a page that its first dispatch copies, and where to
 
     @property
@@ -79,7 +86,7 @@ class Scheduler:
         """Give each running branch the pages for one more dispatch, and then fill free slots."""
         for replica in self.replicas:
             self._grow(replica)
-        with_room = [replica for replica in self.replicas if len(replica.running) < self.slots]
+        with_room = [replica for replica in self.replicas if replica.load < self.slots]
         passed_over, tried = [], 0
         while with_room and tried < len(self.waiting):
             branch = self.waiting[tried]
@@ -88,9 +95,37 @@ class Scheduler:
             is_placed = replica in with_room and self._place(branch, replica)
             if not is_placed:
                 passed_over.append(branch)
-            if replica in with_room and (not is_placed or len(replica.running) == self.slots):
+            if replica in with_room and (not is_placed or replica.load == self.slots):
                 with_room.remove(replica)
         self.waiting[:tried] = passed_over
+
+    def backlogs(self) -> list[int]:
+        """Count each replica's pages that await prefill."""
+        return [sum(len(b.unfilled) for b in replica.starting) for replica in self.replicas]
+
+    def most_have_prompts(self) -> bool:
+        """Whether at least half of the replicas that have work await prefill."""
+        behind = sum(map(bool, self.backlogs()))
+        return behind > 0 and 2 * behind >= sum(replica.load > 0 for replica in self.replicas)
+
+    def take_prompts(self, most: int) -> list[list[tuple[Branch, range]]]:
+        """Hand over each replica's next pages to prefill, at `most` so many."""
+        taken: list[list[tuple[Branch, range]]] = []
+        for replica in self.replicas:
+            taken.append([])
+            room = most
+            for branch in replica.starting:
+                if pages := branch.unfilled[:room]:
+                    taken[-1].append((branch, pages))
+                    branch.unfilled, room = branch.unfilled[room:], room - len(pages)
+        return taken
+
+    def ready(self) -> list[list[Branch]]:
+        """Return each replica's branches whose prompts are in the cache."""
+        for replica in self.replicas:
+            while replica.starting and not replica.starting[0].unfilled:
+                replica.running.append(replica.starting.pop(0))
+        return [replica.running for replica in self.replicas]
 
     def dispatched(self) -> None:
         """Note that all running branches are being extended. One at its limit frees its slot."""
@@ -112,7 +147,10 @@ class Scheduler:
             return self.waiting.remove(branch)
         replica.pool.remember(self._keys(branch)[: self._whole_pages(branch)], branch.table)
         replica.pool.release(branch.table)
-        if branch.planned < branch.limit:
+        if branch in replica.starting:
+            replica.starting.remove(branch)
+            replica.pool.release(branch.copy[:1] if branch.copy else ())
+        elif branch.planned < branch.limit:
             replica.running.remove(branch)
         branch.replica = None
 
@@ -136,10 +174,10 @@ class Scheduler:
 
     def _replica_for(self, job: Job, with_room: list[Replica]) -> Replica:
         """A job waits for its home, unless that would leave another replica far less busy."""
-        idlest = min(with_room, key=lambda replica: len(replica.running))
+        idlest = min(with_room, key=lambda replica: replica.load)
         if job.home is None:
             return idlest
-        is_crowded = len(job.home.running) - len(idlest.running) > self.slots // 4
+        is_crowded = job.home.load - idlest.load > self.slots // 4
         return idlest if is_crowded and not job.request.continuations else job.home
 
     def _place(self, branch: Branch, replica: Replica) -> bool:
@@ -148,15 +186,15 @@ class Scheduler:
         found = pool.find(keys)
         shared = found[:whole_pages]
         fresh = self._pages_for(branch) - len(shared)
-        headroom = len(replica.running) * -(-_HEADROOM_TOKENS // self.page_size)
+        headroom = replica.load * -(-_HEADROOM_TOKENS // self.page_size)
         if not pool.has_room(found, fresh + (0 if branch.job.request.continuations else headroom)):
             return False
         branch.table = shared + pool.take(found, fresh)
         if len(found) > whole_pages:  # the prompt's last page is part full: write on in a copy
             branch.copy = found[-1], branch.table[whole_pages]
-        replica.unfilled += [(branch, page) for page in range(len(found), len(keys))]
+        branch.unfilled = range(len(found), len(keys))
         pool.remember(keys[len(found) :], branch.table[len(found) :])
-        replica.running.append(branch)
+        replica.starting.append(branch)
         branch.replica = branch.job.home = replica
         return True
 
