@@ -25,17 +25,25 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # DEVICE=cuda or DEVICE=tpu gives both environments that plugin.
-bench: .venv/.installed .venv-peers/.installed
+bench: .venv/.installed .venv-peers/.installed $(if $(DEVICE),,.venv-openvino/.installed)
 ifdef DEVICE
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(DEVICE)]'
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/speed/requirements.txt \
 		'jax[$(DEVICE:cuda=cuda12)]'
 endif
-	JAX_PLATFORMS=$(or $(DEVICE),cpu) $(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python $(ARGS)
+	JAX_PLATFORMS=$(or $(DEVICE),cpu) $(BIN)/python benchmarks/speed/run.py \
+		--peers .venv-peers/bin/python --openvino .venv-openvino/bin/python $(ARGS)
 
 .venv-peers/.installed: benchmarks/speed/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+# PyPI's torchvision does not import beside a CPU build of PyTorch, and no text model needs it.
+.venv-openvino/.installed: benchmarks/speed/requirements-openvino.txt
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install --quiet --requirement $<
+	.venv-openvino/bin/pip uninstall --quiet --yes torchvision
 	touch $@
 
 $(BIN)/python:

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from gprm_jax.data.datasets import Record
-from gprm_jax.generate.engine.engine import EngineSettings
+from gprm_jax.generate.engine.sizes import Chips, EngineSettings
 from gprm_jax.judge.protocol import Protocol
 from gprm_jax.judge.trace import Trace
 from gprm_jax.model.config import Lora
@@ -25,7 +25,7 @@ from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.sharding import MeshSettings, compute_dtype, training_mesh
 from gprm_jax.model.weights import is_adapter, random_weights, weight_specs
 from gprm_jax.train.cost import training_flops
-from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
+from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings, rollout_sizes
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.programs import Programs
 from gprm_jax.train.sft import Sft, sft_loss
@@ -33,7 +33,6 @@ from gprm_jax.train.sft import Sft, sft_loss
 WORDS = ("the", "sum", "of", "two", "is", "so", "we", "add", "both", "sides", "and", "get")
 STEPS, STEP_WORDS, ANSWER_TOKENS = 6, 120, 300
 SOLUTIONS, GROUPS, GROUP_SIZE = 4, 16, 8
-ENGINE = EngineSettings(slots=128, cache_tokens=81_920, prefill_tokens=2048, page_size=64)
 
 
 def solution(rng: random.Random) -> Trace:
@@ -99,7 +98,8 @@ def main() -> None:
     show_update("sft", *timed(lambda: sft.step(prepared, 1, 1e-6), repeats))
 
     learner.programs = Programs(config, mesh, dtype, GrpoLoss(settings.clip, 0), tokenizer.size)
-    grpo = Grpo(learner, protocol, tokenizer, settings, ENGINE, None, 0)
+    engine = rollout_sizes(EngineSettings(), settings, config, mesh, dtype, Chips.here())
+    grpo = Grpo(learner, protocol, tokenizer, settings, engine, None, 0)
     records = [Record(solution(rng), 2) for _ in range(GROUPS)]
     sampled, timing = timed(lambda: grpo.roll_out(records, 1), repeats)
     groups = [group for group in sampled if group]

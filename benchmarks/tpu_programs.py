@@ -10,8 +10,9 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from gprm_jax.generate.engine.sizes import Chips
 from gprm_jax.model.loading import StoredModel
-from gprm_jax.model.sharding import training_mesh
+from gprm_jax.model.sharding import MeshSettings, training_mesh
 from gprm_jax.recipe import Recipe, load_recipe
 from gprm_jax.train.footprint import Footprints
 from gprm_jax.train.recomputation import keep_what_fits
@@ -26,16 +27,18 @@ def results_of(operations: str, program: str) -> list[tuple[int, ...]]:
     return [tuple(map(int, shape.split(","))) for shape in found]
 
 
-def decoding(sizer: Footprints, recipe: Recipe) -> dict[str, Any]:
-    footprint = sizer.decode(recipe.engine, None)
+def decoding(sizer: Footprints, recipe: Recipe, tpu: Slice, chip: int) -> dict[str, Any]:
+    host = tpu.one_host().mesh(MeshSettings(), sizer.config, compiles=True)
+    sizes = sizer.engine_sizes(recipe.engine, recipe.grpo, Chips("tpu", tpu.kind, host.size, chip))
+    footprint = sizer.decode(sizes, recipe.grpo, host)
     compiled = footprint.programs["decode"]().compile()
     program, cache = compiled.as_text(), footprint.resident["cache"]
-    one_layers_keys = cache // (2 * sizer.config.num_hidden_layers) // 2
+    one_layer = cache // sizer.config.num_hidden_layers // 2  # numbers of two bytes
     copied = map(math.prod, results_of("copy|copy-start|transpose", program))
     return {
         "cache_gib": cache / GIB,
         "scratch_gib": compiled.memory_analysis().temp_size_in_bytes / GIB,
-        "cache_copies": sum(size == one_layers_keys for size in copied),
+        "cache_copies": sum(size == one_layer for size in copied),
         "gathered": sorted(set(results_of("all-gather|all-gather-start", program))),
     }
 
@@ -63,10 +66,12 @@ def main(recipe_name: str, slice_name: str, stage: str, *overrides: str) -> None
     recipe, tpu = load_recipe(recipe_name, overrides), Slice.named(slice_name)
     config, devices = StoredModel(recipe.model).config.with_lora(recipe.lora), tpu.devices()
     mesh = training_mesh(recipe.mesh, config, devices)
-    sizer = Footprints(config, mesh, "bfloat16", tpu.one_host())
+    sizer = Footprints(config, mesh, "bfloat16")
     chip = devices[0].device_memory_bytes_limit
-    found = decoding(sizer, recipe) if stage == "decode" else training(sizer, recipe, stage, chip)
-    print(json.dumps(found))
+    if stage == "decode":
+        print(json.dumps(decoding(sizer, recipe, tpu, chip)))
+    else:
+        print(json.dumps(training(sizer, recipe, stage, chip)))
 
 
 if __name__ == "__main__":

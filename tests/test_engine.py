@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import jax
@@ -214,3 +215,39 @@ def test_the_distribution_equals_that_of_transformers(temperature, top_k, top_p)
     shares = np.bincount(tokens, minlength=12) / draws
     assert (shares > 0).tolist() == (expected > 0).tolist()
     np.testing.assert_allclose(shares, expected, atol=0.012)
+
+
+def test_sequences_take_pages_as_they_grow_and_survive_losing_them(tiny, engine, monkeypatch):
+    requests = [ask(f"q{seed}", n=2, seed=seed, max_new_tokens=200) for seed in range(3)]
+    small, preempted, preempt = engine_of(tiny, cache_tokens=256), [], Scheduler._preempt
+    expected = complete(engine, requests)
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *a: preempted.append(1) or preempt(*a))
+    found = complete(small, requests)
+    assert preempted  # so several ran at once, in a cache for the new tokens of only one
+    assert ids_of(found) == ids_of(expected)
+    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):  # noqa: RUF017
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-5)
+
+
+def test_random_requests_and_cancellations_change_no_answer_and_lose_no_page(tiny, engine):
+    mesh, rng = mesh_of(tiny.config, fsdp=4), random.Random(0)
+    crowded = engine_of(tiny, mesh, tensor=1, slots=3, cache_tokens=128, prefill_tokens=16)
+    expected, asked = ids_of(complete(engine, MIXED)), {}
+    for number in range(120):
+        place = rng.randrange(len(MIXED))
+        asked[crowded.submit(MIXED[place])] = place
+        if rng.random() < 0.3:
+            crowded.cancel(ticket := rng.choice(list(asked)))
+            del asked[ticket]
+        while len(asked) > (5 if number < 119 else 0):
+            for ticket, reply in crowded.receive(asked).items():
+                assert ids_of([reply]) == [expected[asked.pop(ticket)]]
+    pools = [replica.pool for replica in crowded.batcher.scheduler.replicas]
+    assert all(pool.has_room((), crowded.sizes.pages - 1) for pool in pools)
+
+
+def test_scoring_goes_before_everything_that_waits():
+    scheduler = Scheduler(replicas=1, slots=4, pages=4, page_size=8)
+    for ticket, continuations in enumerate([(), (), ("a",)]):
+        scheduler.queue(Job(ticket, ask("q", continuations=continuations), (), [], [[]]))
+    assert [branch.job.ticket for branch in scheduler.waiting] == [2, 0, 1]

@@ -17,7 +17,7 @@ import ours
 from ceilings import ceilings
 from workloads import Workloads
 
-from gprm_jax.generate.engine import programs
+from gprm_jax.generate.engine.programs import Programs as EnginePrograms
 from gprm_jax.model.loading import StoredModel
 from gprm_jax.model.weights import weight_specs
 from gprm_jax.train import learner
@@ -36,9 +36,9 @@ def watch(owner: Any, name: str) -> None:
         result = jax.block_until_ready(program(*arguments))
         seconds[name] += time.perf_counter() - started
         if name == "decode":
-            counts["decode_steps"] += int((result[1] >= 0).any(axis=0).sum())
+            counts["decode_steps"] += int((result[1].tokens >= 0).any(axis=0).sum())
         elif name == "prefill":
-            counts["prefill_tokens_with_padding"] += arguments[2].token.size
+            counts["prefill_tokens_with_padding"] += arguments[3].unpack().token.size
         return result
 
     setattr(owner, name, watched)
@@ -68,8 +68,8 @@ def breakdown(key: str, scratch: str, machine: dict[str, Any]) -> dict[str, Any]
 
 
 if __name__ == "__main__":
-    watch(programs, "prefill")
-    watch(programs, "decode")
+    watch(EnginePrograms, "prefill")
+    watch(EnginePrograms, "decode")
     watch(Programs, "accumulate")
     watch(learner.Learner, "logprobs")
     watch(learner, "apply_gradient")

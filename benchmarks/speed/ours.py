@@ -109,7 +109,7 @@ def judge(work: Workload, model: StoredModel) -> Lap:
         judging, before = Imposed(engine, protocol), engine.batcher.prefilled_tokens
         texts = [step.analysis for judgment in judging.stream(traces) for step in judgment.steps]
         prefilled = engine.batcher.prefilled_tokens - before
-        return {"texts": texts, "redone": judging.judged / len(texts) - 1, "prefilled": prefilled}
+        return {"answers": texts, "redone": judging.judged / len(texts) - 1, "prefilled": prefilled}
 
     return lap
 

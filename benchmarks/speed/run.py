@@ -1,10 +1,11 @@
-"""gprm-jax beside TRL, Tunix and transformers: `make bench`.
+"""gprm-jax beside TRL, Tunix, OpenVINO GenAI and transformers: `make bench`.
 
 Each side is a process of its own, and they take turns. The first lap compiles, and is left out.
 """
 
 import argparse
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -17,7 +18,10 @@ from typing import Any
 from laps import Workload
 
 HERE = Path(__file__).parent
-PEERS = {"sft": ("trl", "tunix"), "grpo": ("trl", "tunix"), "judge": ("transformers",)}
+TRAINING_PEERS = ("trl", "tunix")
+# These take long, and run only when they are named.
+EXTRA_SIDES = ("transformers", "no-speculation")
+NO_SPECULATION = "ours, no speculation"
 # Freed memory stays with the process. Faulting it in again is costly on a small VM.
 ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 
@@ -25,7 +29,7 @@ Lap = dict[str, Any]
 
 
 class Side:
-    def __init__(self, name: str, command: list[Any], log: Path) -> None:
+    def __init__(self, name: str, command: list[Any], log: Path, **variables: str) -> None:
         self.name, self._log, self.laps = name, log, []
         environment = {"GLIBC_TUNABLES": ALLOCATOR, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         with open(log, "w") as errors:
@@ -35,7 +39,7 @@ class Side:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                env=environment | dict(os.environ),
+                env=environment | dict(os.environ) | variables,
             )
 
     def lap(self) -> None:
@@ -65,16 +69,21 @@ class Side:
 
 def race(work: Workload, options: argparse.Namespace, scratch: Path) -> dict[str, Lap]:
     (file := scratch / "workload.json").write_text(json.dumps(work))
-    commands = {"ours": [sys.executable, HERE / "ours.py", file]}
-    if work["kind"] == "judge":
-        commands["ours, no guessing"] = [*commands["ours"], "--no-guessing"]
-    for peer in PEERS[work["kind"]]:
-        commands[peer] = [options.peers, HERE / f"with_{peer}.py", file]
-    commands = {name: command for name, command in commands.items() if name not in options.skip}
+    is_judging, ours = work["kind"] == "judge", [sys.executable, HERE / "ours.py", file]
+    # OpenVINO has no CUDA or TPU device.
+    judging_peer = "openvino" if os.environ.get("JAX_PLATFORMS") == "cpu" else "transformers"
+    commands = {"ours": ours}
+    for name in [judging_peer, *options.also] if is_judging else TRAINING_PEERS:
+        if name == "no-speculation":
+            commands[NO_SPECULATION] = ours
+        elif name not in options.skip:
+            python = options.openvino if name == "openvino" else options.peers
+            commands[name] = [python, HERE / f"with_{name}.py", file]
     sides, results = [], {}
     with ExitStack() as running:
         for name, command in commands.items():
-            sides.append(side := Side(name, command, scratch / f"{name}.log"))
+            variables = {"GPRM_ENGINE_GUESS": "false"} if name == NO_SPECULATION else {}
+            sides.append(side := Side(name, command, scratch / f"{name}.log", **variables))
             running.callback(side.close)
             side.lap()
             if options.one_at_a_time:
@@ -85,8 +94,8 @@ def race(work: Workload, options: argparse.Namespace, scratch: Path) -> dict[str
             side.lap()
     for side in sides:
         results[side.name] = summary = side.summary()
-        if texts := summary.pop("texts", None):
-            same = map(str.__eq__, texts, sides[0].laps[0]["texts"])
+        if answers := summary.pop("answers", None):
+            same = map(operator.eq, answers, sides[0].laps[0]["answers"])
             summary["same_text_as_ours"] = statistics.mean(same)
     return results
 
@@ -100,7 +109,7 @@ def peers_of(sides: dict[str, Lap]) -> list[Lap]:
 def show(key: str, sides: dict[str, Lap], ratio: float | None) -> None:
     if ratio:
         memory = sides["ours"]["peak_gib"] / min(peer["peak_gib"] for peer in peers_of(sides))
-        key += f": {ratio:.2f}× the faster peer's speed, {memory:.2f}× the leaner one's memory"
+        key += f": {ratio:.2f}× the fastest peer's speed, {memory:.2f}× the leaner one's memory"
     print(key)
     for name, side in sides.items():
         redone = f", {side['redone']:.0%} redone" if side.get("redone") else ""
@@ -132,13 +141,17 @@ def earlier_results(options: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("keys", nargs="*", help="The workloads to run; by default all.")
+    parser.add_argument(
+        "keys", nargs="*", help="The workloads to run; by default all but sft_traces."
+    )
     parser.add_argument("--peers", required=True, help="The Python of the peers' environment.")
+    parser.add_argument("--openvino", help="The Python of OpenVINO's environment.")
+    parser.add_argument("--also", action="append", default=[], choices=EXTRA_SIDES)
     parser.add_argument("--model", default="", help="A Qwen3 in place of both small models.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--remat", action="store_true", help="Recompute whole layers everywhere.")
-    parser.add_argument("--laps", type=int, default=3, help="0 times the first, less compiling.")
-    parser.add_argument("--skip", action="append", default=[], help="A side to leave out.")
+    parser.add_argument("--laps", type=int, default=2, help="0 times the first, less compiling.")
+    parser.add_argument("--skip", action="append", default=[], help="A peer to leave out.")
     parser.add_argument("--one-at-a-time", action="store_true", help="For a TPU, or little memory.")
     parser.add_argument("--out", type=Path, default=HERE.parent / "results.json")
     options = parser.parse_args()

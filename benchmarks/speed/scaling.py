@@ -18,7 +18,7 @@ from workloads import SMALL_QWEN3, processbench, save_random_qwen3
 
 from gprm_jax import Judge, Trace
 from gprm_jax.data.readers import read_traces
-from gprm_jax.generate.engine import programs
+from gprm_jax.generate.engine.programs import Programs
 
 TINY = SMALL_QWEN3.model_copy(
     update={
@@ -42,7 +42,7 @@ def mixed_solutions(count: int) -> list[Trace]:
 
 
 def compilations() -> int:
-    return programs.prefill._cache_size() + programs.decode._cache_size()
+    return Programs.prefill._cache_size() + Programs.decode._cache_size()
 
 
 def alike(judge: Judge) -> dict[str, Any]:

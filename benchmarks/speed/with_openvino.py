@@ -16,6 +16,7 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # before the import, which report
 import numpy as np
 import openvino
 import openvino_genai as genai
+import tokenizers
 
 laps, work = Laps("cpu", lambda: 0), given_workload()
 converted = Path(work["scratch"], "openvino")
@@ -24,9 +25,10 @@ if not converted.exists():
     options = ["--task", "text-generation-with-past", "--weight-format", "fp32"]
     subprocess.run([*export, "--model", work["model"], *options], check=True)
 
+words = tokenizers.Tokenizer.from_file(str(converted / "tokenizer.json"))
 scheduling = genai.SchedulerConfig()
 scheduling.enable_prefix_caching = True
-# Without a size the cache grows as it is needed, and evicts prefixes first.
+# As many tokens as our cache holds. A block has 32.
 scheduling.num_kv_blocks = work["cache_tokens"] // 32
 precision = {"float32": "f32", "bfloat16": "bf16"}[work["dtype"]]
 properties = {"INFERENCE_PRECISION_HINT": precision, "KV_CACHE_PRECISION": precision}
@@ -40,5 +42,6 @@ while True:
         tensors = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
         results = pipeline.generate(tensors, [greedy] * len(tensors))
         by_step.append([result.m_generation_ids[0] for result in results])
-    laps.stop(ids=[ids for solution in zip(*by_step, strict=True) for ids in solution])
+    answers = [ids for solution in zip(*by_step, strict=True) for ids in solution]
+    laps.stop(answers=[words.decode(ids, skip_special_tokens=False) for ids in answers])
     del pipeline

@@ -21,7 +21,7 @@ def judge() -> dict[str, Any]:
         ids = model.generate(**batch, max_new_tokens=work["new_tokens"], do_sample=False)
         new = ids[:, -work["new_tokens"] :]
         by_step.append(tokenizer.batch_decode(new, clean_up_tokenization_spaces=False))
-    return {"texts": [text for solution in zip(*by_step, strict=True) for text in solution]}
+    return {"answers": [text for solution in zip(*by_step, strict=True) for text in solution]}
 
 
 laps.repeat(judge)

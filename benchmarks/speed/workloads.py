@@ -107,7 +107,7 @@ class Workloads:
             chats = (protocol.messages(trace, step, verdicts, ()) for step in range(steps))
             prompts = [tokenizer.prompt_ids(messages, False) for messages in chats]
             rows.append(trace.to_dict() | {"prompts": prompts})
-        sizes = {"layout": layout, "new_tokens": 48}
+        sizes = {"layout": layout, "new_tokens": 48, "cache_tokens": 8192}
         return {"kind": "judge", "model": model.name, "solutions": rows} | sizes
 
     @cached_property
@@ -149,4 +149,5 @@ if __name__ == "__main__":
     ).builders()
     if unknown := set(keys) - set(builders):
         sys.exit(f"Unknown: {', '.join(unknown)}. The workloads are {', '.join(builders)}.")
-    print(json.dumps({key: builders[key]() for key in keys or builders}))
+    usual = [key for key in builders if key != "sft_traces"]  # which alone takes half an hour
+    print(json.dumps({key: builders[key]() for key in keys or usual}))

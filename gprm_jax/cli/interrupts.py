@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -12,21 +13,18 @@ from typing import Any
 _EXIT_STATUS = 130
 _RESEND_SECONDS = 0.02
 
-_interrupted = threading.Event()
-
 
 def end_on_ctrl_c() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job's is off
         signal.signal(signal.SIGINT, _interrupt)
         sys.unraisablehook = _recover
-        atexit.register(_leave)  # before the libraries' own, so that it runs after them
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
     """Not during an import, where libraries catch it or make an ImportError of it."""
     callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
     if "<frozen importlib._bootstrap>" not in callers:
-        _interrupted.set()
+        atexit.register(_leave)  # last, so that it runs before JAX shuts its backends down
         raise KeyboardInterrupt
     _resend()
 
@@ -41,11 +39,12 @@ def _recover(lost: Any) -> None:
 
 def _leave() -> None:
     """An interrupted compilation goes on in a thread, and crashes if XLA is unloaded under it."""
-    if _interrupted.is_set():
-        try:
-            sys.stdout.flush()
-        finally:
-            os._exit(_EXIT_STATUS)
+    try:
+        sys.stdout.flush()
+        if files := sys.modules.get("gprm_jax.storage.files"):
+            shutil.rmtree(files.scratch_folder(), ignore_errors=True)
+    finally:
+        os._exit(_EXIT_STATUS)
 
 
 def _resend() -> None:

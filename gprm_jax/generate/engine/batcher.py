@@ -10,7 +10,7 @@ import numpy as np
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.engine.programs import Cache, Decoded, Programs
 from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
-from gprm_jax.generate.engine.scheduler import Branch, Job, Scheduler
+from gprm_jax.generate.engine.scheduler import STEPS_PER_DISPATCH, Branch, Job, Scheduler
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.generate.generator import Completion
 from gprm_jax.model.sharding import sharding
@@ -120,13 +120,16 @@ class Batcher:
         tokens, logprobs = jax.device_get((decoded.tokens, decoded.logprobs))
         if np.isnan(logprobs).any():
             raise GprmError("The model's logits are not finite. Its weights may be damaged.")
-        counts, tokens, logprobs = (a.tolist() for a in ((tokens >= 0).sum(1), tokens, logprobs))
+        counts = (tokens >= 0).sum(axis=1).tolist()
+        # Flat, since a list for each row would keep the garbage collector busy.
+        tokens, logprobs = tokens.ravel().tolist(), logprobs.ravel().tolist()
         finished = []
         for branch, row in places.items():
             if not branch.replica:  # it ended, or lost its pages, while this was under way
                 continue
-            branch.ids += tokens[row][: counts[row]]
-            branch.logprobs += logprobs[row][: counts[row]]
+            new = slice(row * STEPS_PER_DISPATCH, row * STEPS_PER_DISPATCH + counts[row])
+            branch.ids += tokens[new]
+            branch.logprobs += logprobs[new]
             if completion := self._completion(branch):
                 self.scheduler.retire(branch)
                 branch.job.completions[branch.index] = completion

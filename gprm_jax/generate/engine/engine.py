@@ -32,6 +32,8 @@ from gprm_jax.model.tokenizer import ChatTokenizer
 
 _THREAD_NAME = "gprm-engine"
 _SECONDS_TO_LEAVE = 2
+# Python handles a Ctrl-C that arrives just as a wait begins only when that wait is over.
+_SECONDS_TO_NOTICE = 0.25
 
 
 class Engine:
@@ -104,7 +106,7 @@ class Engine:
                         thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
                         thread.start()
                         self._thread, self._is_running = thread, True
-                    self._changed.wait()
+                    self._changed.wait(_SECONDS_TO_NOTICE)
             finally:
                 self._awaited.remove(awaited)
             ready = [ticket for ticket in list(self._replies) if ticket in awaited]

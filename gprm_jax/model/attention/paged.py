@@ -104,7 +104,7 @@ def tiled_attention(
     def one_head(q_GQH: jax.Array, head: Any) -> jax.Array:
         read = partial(one_round, q_GQH, head)
         _, total, mixed = jax.lax.fori_loop(0, tiles.rounds[0], read, start_softmax(q_GQH))
-        return (mixed / jnp.maximum(total, 1)).astype(q_GQH.dtype)  # an empty row's total is 0
+        return (mixed / total).astype(q_GQH.dtype)
 
     q_KGQH = q_BTNH.reshape(B // R, R * T, K, -1, H).transpose(2, 0, 3, 1, 4)
     heads = q_KGQH.reshape(K, B // R, -1, H), jnp.arange(K)
@@ -112,7 +112,8 @@ def tiled_attention(
         mixed_KGQH = jax.lax.map(lambda head: one_head(*head), heads)
     else:
         mixed_KGQH = jax.vmap(one_head)(*heads)
-    return mixed_KGQH.reshape(q_KGQH.shape).transpose(1, 3, 0, 2, 4).reshape(q_BTNH.shape)
+    mixed_BTNH = mixed_KGQH.reshape(q_KGQH.shape).transpose(1, 3, 0, 2, 4).reshape(q_BTNH.shape)
+    return jnp.where(length_B[:, None, None, None] > 0, mixed_BTNH, 0)
 
 
 def kernel_attention(
