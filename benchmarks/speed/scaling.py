@@ -2,6 +2,7 @@
 
 python benchmarks/speed/scaling.py alike    200 of mixed length: batched, and each alone
 python benchmarks/speed/scaling.py growth   time and memory for 50, and for ten times as many
+python benchmarks/speed/scaling.py threads  CPU time for 32 callers at once, and for one batch
 """
 
 import json
@@ -10,7 +11,9 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +82,25 @@ def growth(judge: Judge) -> dict[str, Any]:
     return {"once": measure(range(11, 12)), "ten_times": measure(range(12, 22))}
 
 
+def threads(judge: Judge) -> dict[str, Any]:
+    traces = mixed_solutions(128)
+
+    def cpu_seconds(number: int, judge_all: Callable[[list[Trace]], Iterable[Any]]) -> float:
+        started = time.process_time()
+        list(judge_all([Trace(f"{number}. {trace.problem}", trace.steps) for trace in traces]))
+        return time.process_time() - started
+
+    with ThreadPoolExecutor(32) as pool:
+        in_threads = partial(pool.map, lambda trace: judge(trace.problem, trace.steps))
+        ways = [judge.batch, in_threads] * 2  # the first two compile
+        *_, batch, threaded = (cpu_seconds(*numbered) for numbered in enumerate(ways))
+    return {"batch": batch, "threads": threaded, "ratio": threaded / batch}
+
+
 if __name__ == "__main__":
-    if not (check := {"alike": alike, "growth": growth}.get("".join(sys.argv[1:]))):
+    if not (
+        check := {"alike": alike, "growth": growth, "threads": threads}.get("".join(sys.argv[1:]))
+    ):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         model = save_random_qwen3(Path(scratch), TINY)
