@@ -157,7 +157,7 @@ class Replay:
         no_layers = config.model_copy(update={"num_hidden_layers": 0})  # and so no cache
         self.engine = Engine(DecodingModel(no_layers, {}, mesh, "bfloat16"), tokenizer, sizes)
         self.engine.batcher.programs = self.stub = StubPrograms(config, mesh, sizes.page_size)
-        self.engine.batcher.allocate = lambda: None
+        self.engine.batcher._allocate = lambda: None
         self.judging, self.slots = (
             Judging(self.engine, Protocol()),
             sizes.slots * mesh.shape["data"],
@@ -219,14 +219,14 @@ def rollout() -> dict[str, Any]:
     return replay.sizes | replay.keys() | steps
 
 
-def best_of_80(problems: int = 16, slice_name: str = "v6e-8") -> dict[str, Any]:
+def best_of_80(problems: int = 16) -> dict[str, Any]:
     """Judge 80 solutions for each problem, as `gprm search` does and as a plain batch."""
     pool = iter(processbench())
     cases = [
         (trace.problem, [Candidate(other.steps) for other in islice(pool, 80)])
         for trace in processbench()[:problems]
     ]
-    search, batch = Replay("file", slice_name), Replay("file", slice_name)
+    search, batch = Replay("file"), Replay("file")
     list(run_tasks(search.engine, (judge_all(search.judging, *case) for case in cases)))
     batch.judge(Trace(problem, each.steps) for problem, some in cases for each in some)
     searched, batched = (each.engine.batcher.prefilled_tokens for each in (search, batch))

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -120,7 +121,17 @@ def test_a_failed_program_is_raised_and_the_engine_goes_on(engine, monkeypatch):
         before_each_decode(patch, lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             complete(engine, MIXED)
+        patch.setattr("jax.device_put", lambda *_: sys.exit("the device is gone"))
+        for _ in range(2):
+            with pytest.raises(SystemExit):
+                complete(engine, MIXED)
     assert ids_of(complete(engine, MIXED)) == ids_of(expected)
+
+
+def test_extreme_sampling_settings_fail_nobody(engine):
+    extreme, greedy = ask("q", temperature=2e-38, top_k=2**40), ask("q", temperature=0)
+    first, second = ids_of(complete(engine, [extreme, greedy]))
+    assert first == second
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

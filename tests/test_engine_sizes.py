@@ -84,6 +84,13 @@ def test_too_little_memory_is_said_before_any_weight_is_read(tiny, choose, monke
         Judge.from_pretrained(tiny.name, dtype="float32")
 
 
+def test_a_trial_on_one_solution_does_not_size_the_file_and_a_cut_is_said_again(choose, capsys):
+    assert choose("file", 32, recorded=choose("interactive", 32)).tensor == 1
+    cut = choose("file", 12, devices=1)
+    assert choose("file", 32, devices=1, recorded=cut) == cut
+    assert "began with its longest prompt cut to 16,384" in capsys.readouterr().err
+
+
 def test_a_file_resumes_with_its_sizes_or_not_at_all(smoke_run, tmp_path, monkeypatch):
     rows = [trace.to_dict() for trace in arithmetic.generate("test", 4, 0)]
     source, out = Source(write_lines(tmp_path / "in.jsonl", rows)), as_path(tmp_path / "out.jsonl")

@@ -26,10 +26,11 @@ def test_a_rollout_samples_all_at_once_and_reads_each_prompt_about_once(replay):
 
 
 def test_a_long_file_keeps_the_slots_in_use_and_reads_live_keys(replay):
+    # Four replicas, because a file that is as long for eight takes minutes.
     counts = replay.file(copies=1, slice_name="v6e-4")
     assert counts["slots_in_use"] >= 0.85
     assert max(counts["kernel_keys_over_live"], counts["xla_keys_over_live"]) <= 1.15
 
 
 def test_best_of_80_prefills_no_more_than_a_batch(replay):
-    assert replay.best_of_80(problems=3, slice_name="v6e-1")["prefilled_over_batch"] <= 1.1
+    assert replay.best_of_80(problems=8)["prefilled_over_batch"] <= 1.1

@@ -38,6 +38,7 @@ def judge_held_out(
     rows = run_in_chunks(
         f"Evaluating {out.name}", out, len(traces), settings.chunk_size, judge_chunk
     )
+    engine.clear()  # a cancelled guess may still hold the memory that the next model needs
     return [Judgment.from_dict(row) for row in rows()]
 
 

@@ -17,7 +17,7 @@ from gprm_jax.data.sources import Source
 from gprm_jax.data.teacher import CALL_FAILED, Teacher
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Usage
-from gprm_jax.generate.load import Model, added_tokens, open_model, start
+from gprm_jax.generate.load import Model, SizesRecord, added_tokens, open_model, start
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.judge.trace import Trace
@@ -107,7 +107,8 @@ class DataJob:
     def ask(self, funnel: Funnel, tasks: Iterable[Task[T]]) -> Iterator[T]:
         assert self.teacher_model
         replies, recipe = self.output.work / "replies.sqlite", self.recipe
-        generator = start(self.teacher_model, recipe.dtype, recipe.engine, "file", replies=replies)
+        record = SizesRecord(self.output.work / "engines.json", "teacher")
+        generator = start(self.teacher_model, recipe.dtype, recipe.engine, "file", record, replies)
         self.usage = generator.usage
         with progress(funnel.stage, None) as show, closing(run_tasks(generator, tasks)) as results:
             for done, result in enumerate(results, start=1):

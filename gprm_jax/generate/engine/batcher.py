@@ -32,26 +32,37 @@ class Batcher:
         self.tokenizer, self.sizes = tokenizer, sizes
         self.prefilled_tokens = 0
         self._rows = sharding(programs.mesh, "B")
+        self._cache: Cache = []
         self.clear()
-        self.allocate()  # now, so that a second model is fitted into what is really left
+        jax.block_until_ready(weights)  # copying them may hold scratch memory until then
+        self._allocate()  # now, so that a second model is fitted into what is really left
 
     def clear(self) -> None:
-        """Drop all work, and forget what the pages hold."""
+        """Drop all work, forget what the pages hold, and wait until the devices are idle."""
         sizes, replicas = self.sizes, self.programs.mesh.shape["data"]
         self.scheduler = Scheduler(replicas, sizes.slots, sizes.pages, sizes.page_size)
         self._places: dict[Branch, int] = {}  # the rows of the dispatch under way
-        newest = np.zeros(replicas * max(sizes.decode_rows), np.int32)
-        self._decoded = Decoded(None, None, jax.device_put(newest, self._rows))
-
-    def allocate(self) -> None:
-        layout = self.programs.pages_layout(self.sizes.pages)
-        layers = self.programs.config.num_hidden_layers
-        self._cache: Cache = [jnp.zeros_like(layout) for _ in range(layers)]
+        jax.block_until_ready(self._cache)
 
     def discard_cache(self) -> None:
         """After a failed program it may be gone, or hold NaNs. The next round makes another."""
         self._cache = []
         self.clear()
+
+    def _allocate(self) -> None:
+        programs, sizes = self.programs, self.sizes
+        newest = np.zeros(programs.mesh.shape["data"] * max(sizes.decode_rows), np.int32)
+        self._decoded = Decoded(None, None, jax.device_put(newest, self._rows))
+        layout = programs.pages_layout(sizes.pages)
+        try:
+            self._cache = [jnp.zeros_like(layout) for _ in range(programs.config.num_hidden_layers)]
+        except Exception as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise GprmError(
+                f"A cache of {sizes.cache_tokens:,} tokens does not fit. Another process may be "
+                "using the device's memory. Set a lower cache_tokens."
+            ) from None
 
     def cancel(self, job: Job) -> None:
         # Other branches may be counting on pages that this job's prompt has yet to fill.
@@ -63,7 +74,7 @@ class Batcher:
     def advance(self) -> list[Job]:
         """Start the next dispatch, wait for the one before, and return the jobs that it ended."""
         if not self._cache:
-            self.allocate()
+            self._allocate()
         self.scheduler.schedule()
         self._prefill()
         # All replicas pay for a prefill call, so the backlog of a few waits for the next round.

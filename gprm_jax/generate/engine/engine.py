@@ -53,7 +53,7 @@ class Engine:
         self._submitted: deque[Job] = deque()
         self._cancelled: deque[int] = deque()
         self._open_rows: dict[int, int] = {}  # of each ticket that has no reply yet
-        self._replies: dict[int, list[Completion] | Exception] = {}
+        self._replies: dict[int, list[Completion] | BaseException] = {}
         self._changed = threading.Condition()
         self._awaited: list[frozenset[int]] = []  # by each caller in `receive`
         self._thread: threading.Thread | None = None
@@ -112,7 +112,7 @@ class Engine:
             ready = [ticket for ticket in list(self._replies) if ticket in awaited]
             replies = {}
             for ticket in ready:
-                if isinstance(reply := self._replies.pop(ticket), Exception):
+                if isinstance(reply := self._replies.pop(ticket), BaseException):
                     raise reply
                 replies[ticket] = reply
         if not replies:
@@ -138,17 +138,17 @@ class Engine:
         return not is_answered and any(ticket in self._open_rows for ticket in tickets)
 
     def _run(self) -> None:
-        outcomes: dict[int, list[Completion] | Exception] = {}
+        outcomes: dict[int, list[Completion] | BaseException] = {}
         with self._only_loop, jax.set_mesh(self.batcher.programs.mesh):
             while self._deliver(outcomes):
                 try:
                     outcomes = dict(self._round())
-                except Exception as error:  # a failed program takes the cache with it
+                except BaseException as error:  # a failed program takes the cache with it
                     outcomes = dict.fromkeys(self._jobs, error)
                     self._jobs.clear()
                     self.batcher.discard_cache()
 
-    def _deliver(self, outcomes: dict[int, list[Completion] | Exception]) -> bool:
+    def _deliver(self, outcomes: dict[int, list[Completion] | BaseException]) -> bool:
         """Hand over what has ended, and say whether any caller needs another round."""
         with self._changed:
             for ticket, outcome in outcomes.items():

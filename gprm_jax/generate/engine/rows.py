@@ -83,8 +83,9 @@ class Slots(NamedTuple):
         elif request.temperature:  # greedy and forced tokens are scored at temperature 1
             self.sampling.seed[row] = divmod(request.seed % 2**64, 2**32)
             self.sampling.sample[row] = branch.index
-            self.sampling.temperature[row] = request.temperature
-            self.sampling.top_k[row] = request.top_k
+            # Beyond these bounds nothing changes, but an overflow would fail the whole batch.
+            self.sampling.temperature[row] = max(request.temperature, 1e-30)
+            self.sampling.top_k[row] = min(request.top_k, 2**30)
             self.sampling.top_p[row] = request.top_p
 
 

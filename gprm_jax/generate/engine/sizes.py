@@ -84,7 +84,7 @@ class Sizes(Settings):
     tensor: PositiveInt
     cheap_rows: NonNegativeInt  # that speculation may fill
     attention: Attention
-    chosen_for: str  # a digest of the devices, the model's shape and the settings
+    chosen_for: str  # a digest of the devices, the model's shape, the job and the settings
 
     @property
     def pages(self) -> int:
@@ -133,7 +133,9 @@ def choose_sizes(
     itemsize, is_cpu = np.dtype(dtype).itemsize, chips.platform == "cpu"
     parameters = sum(math.prod(spec.shape) for spec in weight_specs(config).values())
     weights = 0 if loaded_tensor else itemsize * parameters
-    token = itemsize * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    # A TPU may pad an array's last dimension to its 128 lanes.
+    head_dim = -(-config.head_dim // 128) * 128 if chips.platform == "tpu" else config.head_dim
+    token = itemsize * 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
 
     def room(tensor: int, share: float = _MOST_OF_MEMORY) -> int:
         """Return how many tokens of cache fit beside the weights."""
@@ -149,13 +151,18 @@ def choose_sizes(
         )
 
     case = [chips.kind, chips.devices, config.model_dump(), dtype, settings.model_dump()]
-    chosen_for = f"{derive_seed(case, loaded_tensor, most_samples):016x}"
+    chosen_for = f"{derive_seed(case, purpose, loaded_tensor, most_samples):016x}"
     if recorded and recorded.chosen_for == chosen_for:
         if recorded.cache_tokens > room(recorded.tensor):
             raise GprmError(
                 "The cache that this job began with no longer fits. "
                 f"{situation(recorded.tensor, recorded.cache_tokens)} Free some memory, or set "
                 "cache_tokens to go on with another size."
+            )
+        if recorded.context_tokens < settings.context_tokens:
+            warn(
+                f"This job began with its longest prompt cut to {recorded.context_tokens:,} "
+                "tokens, and keeps that. Set cache_tokens to change it."
             )
         return recorded
 
