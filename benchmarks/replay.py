@@ -184,7 +184,7 @@ class Replay:
 
 
 def file(
-    copies: int = 3, solutions: int | None = None, slice_name: str = "v6e-8"
+    copies: int = 2, solutions: int | None = None, slice_name: str = "v6e-8"
 ) -> dict[str, Any]:
     """Judge a long file. Its copies are marked in every step, so that they share no more text."""
     replay, traces = Replay("file", slice_name), processbench()[:solutions]
