@@ -66,5 +66,5 @@ def impatient(monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that neither worker is left with one at the end."""
-    slowest = ["test_real_weights", "test_hosts", "test_resume", "test_objectives", "test_plan"]
+    slowest = ["test_real_weights", "test_hosts", "test_resume", "test_objectives", "test_replay"]
     items.sort(key=lambda item: [*slowest, item.path.stem].index(item.path.stem))
