@@ -129,9 +129,9 @@ def test_a_failed_program_is_raised_and_the_engine_goes_on(engine, monkeypatch):
 
 
 def test_extreme_sampling_settings_fail_nobody(engine):
-    extreme, greedy = ask("q", temperature=2e-38, top_k=2**40), ask("q", temperature=0)
-    first, second = ids_of(complete(engine, [extreme, greedy]))
-    assert first == second
+    extreme, greedy = ask("q", temperature=2e-38), ask("q", temperature=0)
+    replies = ids_of(complete(engine, [extreme, ask("q", top_k=2**40), greedy, ask("q")]))
+    assert replies[:2] == replies[2:]
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

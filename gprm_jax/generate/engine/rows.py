@@ -10,6 +10,9 @@ import numpy as np
 from gprm_jax.generate.engine.sampling import Sampling
 from gprm_jax.generate.engine.scheduler import STEPS_PER_DISPATCH, Branch
 
+# A lower temperature is greedy, since dividing float32 logits by it would lose them to rounding.
+_COLDEST = 1e-5
+
 
 class Chunks(NamedTuple):
     """Prompt tokens, one page to a row."""
@@ -80,12 +83,11 @@ class Slots(NamedTuple):
             self.copy[row] = branch.copy
         if forced := job.forced[branch.index][done : done + STEPS_PER_DISPATCH]:
             self.forced[row, : len(forced)] = forced
-        elif request.temperature:  # greedy and forced tokens are scored at temperature 1
+        elif request.temperature >= _COLDEST:  # the others are scored at temperature 1
             self.sampling.seed[row] = divmod(request.seed % 2**64, 2**32)
             self.sampling.sample[row] = branch.index
-            # Beyond these bounds nothing changes, but an overflow would fail the whole batch.
-            self.sampling.temperature[row] = max(request.temperature, 1e-30)
-            self.sampling.top_k[row] = min(request.top_k, 2**30)
+            self.sampling.temperature[row] = request.temperature
+            self.sampling.top_k[row] = min(request.top_k, 2**30)  # an overflow would fail all
             self.sampling.top_p[row] = request.top_p
 
 
