@@ -1,9 +1,7 @@
 """The `gprm eval` command, which scores a judge or a file of predictions on a benchmark."""
 
-from collections.abc import Callable
-from functools import partial
 from itertools import cycle
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -140,19 +138,21 @@ def evaluate(
     folder = as_path(out) if out else None
     source = Source(places, columns_of(reading))
     job = Evaluation(benchmark, source, limit, seed, all_steps, official, folder)
-    judges: list[tuple[str, Callable[[], dict[str, Any]]]] = []
+    judges: list[tuple[str, JudgeChoice | Source]] = []
     for name, named in zip(models, cycle(protocols)):
         own = None if named == "saved" else named
         choice = JudgeChoice(name, own, samples, max_new_tokens, seed, dtype, cache_tokens)
         label = choice.model.short_name + (f", {own}" if own and len(protocols) > 1 else "")
-        judges.append((label, partial(job.of_model, choice)))
+        judges.append((label, choice))
     for file in map(Source, files):
         next(file.rows())  # a missing file is refused before any model has run
-        judges.append((file.short_name, partial(job.of_predictions, file, threshold)))
-    if len(judges) == 1:
-        options.finish(result := judges[0][1](), as_json, show_result)
+        judges.append((file.short_name, file))
+    if len(judges) > 1:
+        options.finish(result := job.compare(judges, threshold), as_json, show_comparison)
+    elif isinstance(only := judges[0][1], Source):
+        options.finish(result := job.of_predictions(only, threshold), as_json, show_result)
     else:
-        options.finish(result := job.compare(judges), as_json, show_comparison)
+        options.finish(result := job.of_model(only), as_json, show_result)
     options.exit_if_any_failed(
         result, "cases could not be judged. The same command tries them again."
     )

@@ -1,10 +1,10 @@
 """`gprm eval`: scoring a judge, or a file of predictions, on a benchmark and writing a report."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import tee
-from typing import Any
+from typing import Any, NamedTuple
 
 from gprm_jax.console import say, warn
 from gprm_jax.data.files.row import Row
@@ -46,6 +46,13 @@ _COSTS = "costs.json"
 _WHOLE = 0.99  # a few of PRMBench's ids repeat, so the whole set has slightly fewer cases
 
 
+class _Scored(NamedTuple):
+    """One judge's result on the benchmark, and the predictions that it was computed from."""
+
+    result: dict[str, Any]
+    predictions: scoring.Predictions
+
+
 @dataclass
 class Evaluation:
     """The job of one `gprm eval` command. Creating it reads, checks and samples the benchmark."""
@@ -63,7 +70,6 @@ class Evaluation:
         everything = self.benchmark.read(self.source)
         self.cases = balanced_sample(everything, self.limit, self.seed, lambda case: case.subset)
         self.originals: list[Case] = []
-        self.scored: list[scoring.Predictions] = []  # of each judge so far
         if self.official:
             if not isinstance(self.benchmark, PrmBench):
                 raise InputError("--official is for prmbench.")
@@ -76,6 +82,51 @@ class Evaluation:
 
         With a `threshold`, a step counts as right if its score is at least that.
         """
+        return self._score_file(source, threshold, self.out).result
+
+    def of_model(self, choice: JudgeChoice) -> dict[str, Any]:
+        """Judge the cases (resuming earlier work), write the report, and return the result."""
+        return self._score_model(choice, self.out).result
+
+    def compare(
+        self, judges: Sequence[tuple[str, JudgeChoice | Source]], threshold: float | None = None
+    ) -> dict[str, Any]:
+        """Score each named model or file of predictions, and return the results and differences.
+
+        The differences are from the first judge. `threshold` applies to the files.
+        """
+        results: list[dict[str, Any]] = []
+        scored: list[scoring.Predictions] = []
+        if self.out:
+            self._folder(self.out, None)
+        names = _distinct([name for name, _ in judges])
+        for number, (name, (_, judge)) in enumerate(zip(names, judges, strict=True), start=1):
+            say(f"Judge {number} of {len(judges)}: {name}", style="bold")
+            folder = self.out / f"judge-{number}" if self.out else None
+            if isinstance(judge, Source):
+                result, predictions = self._score_file(judge, threshold, folder)
+            else:
+                result, predictions = self._score_model(judge, folder)
+            gap = None
+            if scored:
+                gap = scoring.paired_difference(self.benchmark, self.cases, predictions, scored[0])
+            results.append(result | {"name": name, "difference": gap})
+            scored.append(predictions)
+        out = self._folder(self.out, [result["report"] for result in results])
+        disputed = disagreements(self.benchmark, self.cases, scored)
+        comparison = {
+            "benchmark": self.name,
+            "title": self.benchmark.title,
+            "judges": results,
+            "disagreements": len(disputed),
+            "failed": sum(result.get("failed", 0) for result in results),
+            "report": str(out / "comparison.html"),
+        }
+        write_versioned(out / "comparison.json", comparison)
+        write_text(out / "comparison.html", comparison_page(self.benchmark, comparison, disputed))
+        return comparison
+
+    def _score_file(self, source: Source, threshold: float | None, out: Path | None) -> _Scored:
         predictions = read_predictions(source.rows(), threshold, source.say_columns)
         if not predictions.keys() & {case.id for case in self.cases}:
             raise InputError(
@@ -90,10 +141,10 @@ class Evaluation:
         origin: list[Any] = [source.fingerprint(), self.source.name]
         if threshold is not None:
             origin.append(threshold)
-        return self._report(source.short_name, predictions, self._folder(origin))
+        report = self._report(source.short_name, predictions, self._folder(out, origin))
+        return _Scored(report, predictions)
 
-    def of_model(self, choice: JudgeChoice) -> dict[str, Any]:
-        """Judge the cases (resuming earlier work), write the report, and return the result."""
+    def _score_model(self, choice: JudgeChoice, given_out: Path | None) -> _Scored:
         benchmark = self.benchmark
         if benchmark.domain and not choice.protocol.domain:
             also = benchmark.critic_also if choice.protocol.kind == "critic" else ""
@@ -104,7 +155,7 @@ class Evaluation:
         every_step = self.all_steps or benchmark.needs_every_step
         origin = {"data": self._data_digest(), "all_steps": every_step, **choice.origin()}
         origin["cache_tokens"] = choice.context_tokens()  # decides which traces are shortened
-        out = self._folder(origin)
+        out = self._folder(given_out, origin)
         judging = cache(lambda: choice.judging("file", out / _JUDGMENTS))
 
         def work(cases: Iterable[Case]) -> Iterator[Result]:
@@ -140,38 +191,7 @@ class Evaluation:
         Health.of(map(Judgment.from_dict, results)).report()
         predictions = read_predictions(Row(result["id"], result) for result in results)
         report = self._report(choice.model.short_name, predictions, out, not every_step, usage)
-        return report | {"failed": len(failures)}
-
-    def compare(self, judges: Sequence[tuple[str, Callable[[], dict[str, Any]]]]) -> dict[str, Any]:
-        """Score each of the named `judges` in turn, and return their results and differences."""
-        names, home = _distinct([name for name, _ in judges]), self.out
-        results: list[dict[str, Any]] = []
-        if home:
-            self._folder(None)
-        try:
-            for number, (_, score) in enumerate(judges, start=1):
-                say(f"Judge {number} of {len(judges)}: {names[number - 1]}", style="bold")
-                self.out = home and home / f"judge-{number}"
-                results.append(score() | {"name": names[number - 1], "difference": None})
-        finally:
-            self.out = home
-        baseline, *others = scored = self.scored[-len(judges) :]
-        for result, own in zip(results[1:], others, strict=True):
-            gap = scoring.paired_difference(self.benchmark, self.cases, own, baseline)
-            result["difference"] = gap
-        out = self._folder([result["report"] for result in results])
-        disputed = disagreements(self.benchmark, self.cases, scored)
-        comparison = {
-            "benchmark": self.name,
-            "title": self.benchmark.title,
-            "judges": results,
-            "disagreements": len(disputed),
-            "failed": sum(result.get("failed", 0) for result in results),
-            "report": str(out / "comparison.html"),
-        }
-        write_versioned(out / "comparison.json", comparison)
-        write_text(out / "comparison.html", comparison_page(self.benchmark, comparison, disputed))
-        return comparison
+        return _Scored(report | {"failed": len(failures)}, predictions)
 
     def _data_digest(self) -> int:
         """Return a hash of all the data, so that a larger --limit resumes from a smaller one."""
@@ -179,9 +199,9 @@ class Evaluation:
         contents = ((c.id, c.first_error, c.trace and c.trace.hashed_part()) for c in cases)
         return derive_seed(self.name, sorted(map(derive_seed, contents)))
 
-    def _folder(self, origin: Any) -> Path:
+    def _folder(self, out: Path | None, origin: Any) -> Path:
         """Create and return the output folder, which by default is named by a hash of `origin`."""
-        out = self.out or default_output(f"runs/eval/{self.name}-{{}}", origin, _JUDGMENTS)
+        out = out or default_output(f"runs/eval/{self.name}-{{}}", origin, _JUDGMENTS)
         require_output_folder(out)
         if is_remote(out) or (
             out.exists() and not (out / _MARKER).exists() and (not out.is_dir() or entries(out))
@@ -201,7 +221,6 @@ class Evaluation:
         usage: Cost | None = None,
     ) -> dict[str, Any]:
         benchmark, cases = self.benchmark, self.cases
-        self.scored.append(predictions)
         result: dict[str, Any] = {
             "benchmark": self.name,
             "title": benchmark.title,

@@ -9,7 +9,8 @@ import yaml
 
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.trace import Trace
-from gprm_jax.model.io.stored import CHECKPOINTS, STAGE_SUMMARY, StoredModel
+from gprm_jax.model.io.folders import CHECKPOINTS, STAGE_SUMMARY
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage.files import read_versioned
 
 _VALIDATION = "held-out (validation)"

@@ -15,7 +15,7 @@ from gprm_jax import hosts, preemption
 from gprm_jax.console import progress, say, warn
 from gprm_jax.data.datasets import Record
 from gprm_jax.errors import GprmError, InputError, Preempted
-from gprm_jax.model.io.stored import BEST, CHECKPOINTS
+from gprm_jax.model.io.folders import BEST, CHECKPOINTS
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import Path, copy_folder, move, remove

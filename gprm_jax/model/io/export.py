@@ -13,9 +13,10 @@ from jax.sharding import PartitionSpec as P
 from gprm_jax import hosts, watchdog
 from gprm_jax.errors import InputError
 from gprm_jax.model.config import hf_config_for_export
+from gprm_jax.model.io.folders import CHECKPOINTS, MODEL_MARKER
 from gprm_jax.model.io.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TENSOR_PREFIX, peft_config
 from gprm_jax.model.io.safetensors import Layouts, write_file, write_model
-from gprm_jax.model.io.stored import CHECKPOINTS, MODEL_MARKER, StoredModel
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.tokenizer import has_tokenizer
 from gprm_jax.model.weights import EMBEDDING, HEAD, Weights, hf_name, is_stacked, layer_names
 from gprm_jax.storage.checkpoints import CheckpointWriter

@@ -16,6 +16,7 @@ from gprm_jax.errors import InputError, Unavailable
 from gprm_jax.model.config import Lora, ModelConfig
 from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.io.digest import tensors_digest
+from gprm_jax.model.io.folders import MODEL_MARKER, locate
 from gprm_jax.model.io.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftAdapter
 from gprm_jax.model.io.safetensors import (
     INDEX_FILE,
@@ -50,11 +51,6 @@ from gprm_jax.storage.fingerprint import Fingerprint, matches
 from gprm_jax.storage.hub import asking_hub, is_hub_id
 from gprm_jax.storage.scratch import scratch_folder
 
-MODEL_MARKER = "gprm_model.json"
-RUN_MARKER = "run.json"
-STAGE_SUMMARY = "summary.json"  # written when a stage of a run has finished
-CHECKPOINTS = "checkpoints"
-BEST = "best"  # a folder beside CHECKPOINTS, for the weights with the highest validation F1
 PROTOCOL_FILE = "gprm_protocol.json"
 THRESHOLD_FILE = "gprm_threshold.json"  # says that the threshold in PROTOCOL_FILE is a fitted one
 
@@ -101,7 +97,7 @@ class StoredModel:
         self.checkpoint: Path | None = None
         self._home: Path | None = None  # the model's own folder, or None for a hub model
         if (path := as_path(name)).exists():
-            self._home, self.checkpoint = _locate(path)
+            self._home, self.checkpoint = locate(path)
         self.folder = self._fetch((*ASSETS, ADAPTER_CONFIG))
         self._peft_base = self._open_peft_base(adapters_above) if self._is_peft() else None
         if self._peft_base:
@@ -376,46 +372,6 @@ def _combined_assets(adapter: Path, base: StoredModel) -> Path:
         if name != "README.md":  # neither model card describes the merged model
             (folder / name).write_bytes(content)
     return folder
-
-
-def _locate(path: Path) -> tuple[Path, Path | None]:
-    """Return the folder that holds the config, and the Orbax checkpoint to read if there is one."""
-    if not path.is_dir():
-        raise InputError(f"{path} is a file. Give the model's folder.")
-    if (path / checkpoints.MARKER).exists():
-        return path.parent.parent, path
-    if path.name == BEST and (steps := checkpoints.committed_steps(path)):
-        return path.parent, path / str(steps[-1])
-    is_run = (path / RUN_MARKER).exists()
-    if not is_run and not (path / MODEL_MARKER).exists():
-        return path, None
-    folders = [path / "grpo", path / "dpo", path / "sft"] if is_run else [path]
-    newest = {
-        folder: folder / CHECKPOINTS / str(steps[-1])
-        for folder in folders
-        if (steps := checkpoints.committed_steps(folder / CHECKPOINTS))
-    }
-    if not newest:
-        raise InputError(f"{path} holds no finished checkpoint yet.")
-    folder = _stage_to_load(newest) if is_run else path
-    return folder, newest[folder]
-
-
-def _stage_to_load(newest: dict[Path, Path]) -> Path:
-    """Return the last finished stage of a run, or the latest stage if none has finished.
-
-    `newest` maps each stage's folder to its newest checkpoint, latest stage first. A warning is
-    given if the latest stage is unfinished.
-    """
-    latest = next(iter(newest))
-    finished = next((stage for stage in newest if (stage / STAGE_SUMMARY).exists()), None)
-    if finished != latest:
-        state = f"{latest.name.upper()} is unfinished, at step {newest[latest].name}"
-        if finished:
-            warn(f"{state}, so {finished} is loaded. Name {latest} to load that instead.")
-        else:
-            warn(f"{state} in {latest.parent}. That checkpoint is loaded.")
-    return finished or latest
 
 
 def _download(name: str, patterns: tuple[str, ...]) -> Path:

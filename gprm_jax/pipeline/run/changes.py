@@ -9,7 +9,7 @@ import yaml
 from gprm_jax.console import say, warn
 from gprm_jax.errors import InputError
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.model.io.stored import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMARY
+from gprm_jax.model.io.folders import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMARY
 from gprm_jax.pipeline.run.folder import EXPORTED, RunFolder, require_best
 from gprm_jax.recipe import STAGES, Recipe, Stage
 from gprm_jax.storage.checkpoints import committed_steps

@@ -8,7 +8,8 @@ from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import Dataset, LabelledSteps, Record
 from gprm_jax.errors import InputError, Preempted
 from gprm_jax.generate.load import SizesRecord
-from gprm_jax.model.io.stored import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMARY, StoredModel
+from gprm_jax.model.io.folders import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMARY
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.recipe import STAGES, Recipe, Stage
 from gprm_jax.storage.checkpoints import MARKER, DamagedCheckpoint, committed_steps
 from gprm_jax.storage.chunks import has_chunks

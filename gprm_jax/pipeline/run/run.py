@@ -25,7 +25,8 @@ from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.load import open_engine
 from gprm_jax.judge.choice import protocol_for
-from gprm_jax.model.io.stored import BEST, RUN_MARKER, FittedThreshold, StoredModel
+from gprm_jax.model.io.folders import BEST, RUN_MARKER
+from gprm_jax.model.io.stored import FittedThreshold, StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
 from gprm_jax.pipeline.export import add_scores_to_card, export_run
 from gprm_jax.pipeline.run.changes import record_recipe
