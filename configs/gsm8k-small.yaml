@@ -29,7 +29,7 @@ data:
   exclude: [processbench]
 
 sft:
-  steps: 300
+  steps: 150
   batch_size: 5
   learning_rate: 4.0e-4
   warmup_steps: 8
@@ -49,7 +49,7 @@ grpo:
   remat: false
   validation_size: 0
 
-validation: {solutions: 32, analyses: 32}
+validation: {solutions: 32, analyses: 8}
 
 evaluation:
   untrained: false
