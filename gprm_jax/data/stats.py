@@ -1,7 +1,7 @@
 """Funnels: the counts of the rows that went into a stage, were dropped, and came out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gprm_jax.console import say, warn
@@ -32,8 +32,7 @@ class Funnel:
         self._shortcuts.add(trace, steps)
         for index in steps:
             self.labels["right" if trace.labels[index] else "wrong"] += 1
-        if trace.error_kind and "," not in trace.error_kind:
-            self._kinds[trace.error_kind] += 1
+        self._kinds.update(_error_kinds(trace, steps))
         self._lengths["steps"][len(trace.steps)] += 1
         self._lengths["characters"][len(trace.problem) + sum(map(len, trace.steps))] += 1
         return trace
@@ -91,6 +90,17 @@ def show_funnel(funnel: dict[str, Any]) -> None:
             f"{', '.join(shortcuts['found'])}), and a judge may learn to guess. Choose the steps "
             "to train on with `targets`, so that right and wrong ones are alike in this."
         )
+
+
+def _error_kinds(trace: Trace, steps: Sequence[int]) -> list[str]:
+    """Return the kinds of the errors in `steps`, or the row's kind if it names none per error."""
+    if not trace.error_kind:
+        return []
+    errors = [index for index, label in enumerate(trace.labels) if label is False]
+    kinds = [kind.strip() for kind in trace.error_kind.split(",")]
+    if len(kinds) != len(errors):
+        return [trace.error_kind]
+    return [kind for index, kind in zip(errors, kinds, strict=True) if index in steps]
 
 
 def _spread(histogram: Counter[int]) -> dict[str, int]:

@@ -87,3 +87,21 @@ def test_wrong_verdicts_survive_data_sets_and_tables(tmp_path):
 def test_an_index_that_points_nowhere_is_refused(field):
     with pytest.raises(InputError, match=next(iter(field))):
         Trace("p", ["a", "b"], labels=[True, None], **field)
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets", "step", "expected"),
+    [
+        ("logic, calculation", None, None, {"logic": 1, "calculation": 1}),
+        ("logic, logic", None, None, {"logic": 2}),
+        ("logic, calculation", [2], None, {"calculation": 1}),
+        ("logic, calculation", None, 0, {"logic": 1}),
+        ("logic, calculation", None, 1, {}),
+        ("circular", None, None, {"circular": 1}),
+    ],
+)
+def test_a_funnel_counts_the_kind_of_each_error_to_train_on(kind, targets, step, expected):
+    trace = Trace("p", list("abc"), labels=[False, True, False], error_kind=kind, targets=targets)
+    funnel = Funnel("")
+    funnel.keep(trace, step)
+    assert funnel.summary()["error_kinds"] == expected
