@@ -56,11 +56,19 @@ def smoke_run():
 
 @pytest.fixture(scope="session")
 def smollm():
+    """SmolLM2 in a local folder, fetched file by file because not every hub mirror lists files."""
+    from huggingface_hub import hf_hub_download
+
     from gprm_jax import InputError
     from gprm_jax.model.io.stored import StoredModel
+    from gprm_jax.storage.hub import asking_hub
 
+    names = ("config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config")
     try:
-        return StoredModel(SMOLLM)
+        with asking_hub(SMOLLM):
+            for name in names:
+                hf_hub_download(SMOLLM, f"{name}.json")
+            return StoredModel(os.path.dirname(hf_hub_download(SMOLLM, "model.safetensors")))
     except InputError as error:
         if os.environ.get("CI"):
             raise

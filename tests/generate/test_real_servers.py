@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from processes import PATIENCE
-from support import SMOLLM, complete, engine_of
+from support import complete, engine_of
 
 from gprm_jax import Judge
 from gprm_jax.generate.endpoint.client import Address
@@ -61,10 +61,10 @@ def server(command, log):
 
 
 def test_transformers_serve(smollm, tmp_path):
-    assert smollm.fingerprint()  # which fetches the weights
-    command = [Path(sys.executable).parent / "transformers", "serve", SMOLLM, "--dtype", "float32"]
+    model = smollm.name
+    command = [Path(sys.executable).parent / "transformers", "serve", model, "--dtype", "float32"]
     with server(command, tmp_path / "log") as url:
-        client = Endpoint(Address(f"{url}#{SMOLLM}"))
+        client = Endpoint(Address(f"{url}#{model}"))
         sampled = replace(COUNT, temperature=1.5, n=3, max_new_tokens=6)
         [[greedy]] = complete(client, [COUNT])
         [[stopped], several] = complete(client, [replace(COUNT, stops=("3",)), sampled])
@@ -76,7 +76,7 @@ def test_transformers_serve(smollm, tmp_path):
         [[refused]] = complete(client, [replace(COUNT, prefix="1, 2,")])
         assert refused.failure == "status 422"
         protocol = YES_OR_NO | {"temperature": 0.5}
-        [step] = Judge.from_pretrained(f"{url}#{SMOLLM}", protocol=protocol, samples=4)(
+        [step] = Judge.from_pretrained(f"{url}#{model}", protocol=protocol, samples=4)(
             *QUESTION
         ).steps
         assert step.p_correct in (0, 0.25, 0.5, 0.75, 1)
