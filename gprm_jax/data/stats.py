@@ -6,7 +6,7 @@ from typing import Any
 
 from gprm_jax.console import say, warn
 from gprm_jax.data.shortcuts import CHANCE, ShortcutCheck
-from gprm_jax.judge.trace import Trace, trained_steps
+from gprm_jax.judge.trace import Trace, error_kinds, trained_steps
 
 
 class Dropped(Exception):
@@ -32,7 +32,7 @@ class Funnel:
         self._shortcuts.add(trace, steps)
         for index in steps:
             self.labels["right" if trace.labels[index] else "wrong"] += 1
-        self._kinds.update(_error_kinds(trace, steps))
+        self._kinds.update(_kinds_in_steps(trace, steps))
         self._lengths["steps"][len(trace.steps)] += 1
         self._lengths["characters"][len(trace.problem) + sum(map(len, trace.steps))] += 1
         return trace
@@ -92,12 +92,12 @@ def show_funnel(funnel: dict[str, Any]) -> None:
         )
 
 
-def _error_kinds(trace: Trace, steps: Sequence[int]) -> list[str]:
+def _kinds_in_steps(trace: Trace, steps: Sequence[int]) -> list[str]:
     """Return the kinds of the errors in `steps`, or the row's kind if it names none per error."""
     if not trace.error_kind:
         return []
     errors = [index for index, label in enumerate(trace.labels) if label is False]
-    kinds = [kind.strip() for kind in trace.error_kind.split(",")]
+    kinds = error_kinds(trace)
     if len(kinds) != len(errors):
         return [trace.error_kind]
     return [kind for index, kind in zip(errors, kinds, strict=True) if index in steps]

@@ -11,7 +11,7 @@ from math import inf
 from typing import Any, NamedTuple, Self
 
 from gprm_jax.evaluate.first_error import percent
-from gprm_jax.judge.trace import Trace
+from gprm_jax.judge.trace import Trace, error_kinds
 
 # The first and last step of each group, counted from 1. Late steps are few, so they are pooled.
 _POSITIONS = {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4-6": (4, 6), "7+": (7, inf)}
@@ -42,10 +42,8 @@ class Judged:
     @classmethod
     def of(cls, trace: Trace, verdicts: Sequence[bool]) -> Self:
         """Pair a trace's labels with `verdicts`."""
-        kind = trace.error_kind
-        if kind and trace.labels.count(False) > 1:  # the kinds of several errors are listed in turn
-            kind = kind.partition(",")[0]
-        return cls(trace.labels, verdicts, kind)
+        kinds = error_kinds(trace)
+        return cls(trace.labels, verdicts, kinds[0] if kinds else None)
 
     @property
     def first_error(self) -> int | None:

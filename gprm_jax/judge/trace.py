@@ -239,6 +239,15 @@ def trained_steps(trace: Trace) -> Sequence[int]:
     return [step for step, label in enumerate(trace.labels) if label is not None]
 
 
+def error_kinds(trace: Trace) -> list[str]:
+    """Return the kinds in `error_kind`, which is a list only if several steps are wrong."""
+    if not trace.error_kind:
+        return []
+    if trace.labels.count(False) > 1:
+        return [kind.strip() for kind in trace.error_kind.split(",")]
+    return [trace.error_kind]
+
+
 def is_text(value: Any) -> bool:
     """Return whether `value` is a string that can be encoded as UTF-8."""
     # JSON can spell half a surrogate pair, which no tokenizer or UTF-8 file accepts.
