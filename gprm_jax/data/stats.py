@@ -98,6 +98,8 @@ def _kinds_in_steps(trace: Trace, steps: Sequence[int]) -> list[str]:
         return []
     errors = [index for index, label in enumerate(trace.labels) if label is False]
     kinds = error_kinds(trace)
+    if errors and set(errors).isdisjoint(steps):
+        return []
     if len(kinds) != len(errors):
         return [trace.error_kind]
     return [kind for index, kind in zip(errors, kinds, strict=True) if index in steps]

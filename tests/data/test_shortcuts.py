@@ -98,6 +98,8 @@ def test_an_index_that_points_nowhere_is_refused(field):
         ("logic, calculation", None, 0, {"logic": 1}),
         ("logic, calculation", None, 1, {}),
         ("circular", None, None, {"circular": 1}),
+        ("circular", None, 2, {"circular": 1}),
+        ("circular", None, 1, {}),
     ],
 )
 def test_a_funnel_counts_the_kind_of_each_error_to_train_on(kind, targets, step, expected):
