@@ -26,6 +26,7 @@ def serving(answer, models=("teacher",), get=None):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.bodies.append(body)
             server.keys.add(self.headers["Authorization"])
+            server.headers.append(dict(self.headers))
             self.send(answer(body))
 
         def send(self, reply):
@@ -47,7 +48,7 @@ def serving(answer, models=("teacher",), get=None):
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.bodies, server.keys = [], set()
+        server.bodies, server.keys, server.headers = [], set(), []
         server.root = f"http://127.0.0.1:{server.server_port}"
         server.url = f"{server.root}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

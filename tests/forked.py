@@ -13,7 +13,7 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["gprm_jax.pipeline.run.run", "transformers.models.auto.tokenization_auto", "openai"]
+    ["gprm_jax.pipeline.run.run", "transformers.models.auto.tokenization_auto"]
 )
 
 

@@ -8,7 +8,6 @@ name='' zone='' project='' dry_run=''
 type='' runtime='' spot='' queued='' poll=60 patience=60 create_flags=()
 archive='' worker=all lines=50 no_follow='' retries=20 delete='' job=()
 internal_ips='' internal_ip='' tunnel_through_iap='' env_entries=() no_default_flags='' out=''
-token_names='HF_TOKEN OPENAI_API_KEY'
 routes='--internal-ip --tunnel-through-iap'  # options of every script that reaches the workers
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
@@ -90,14 +89,15 @@ parse() {
   [ -n "$dry_run" ] || command -v gcloud >/dev/null || fail "gcloud is not on PATH."
 }
 
+is_secret() { [[ $1 != JAX_* ]] && grep -qiE '(KEY|TOKEN)(_|$)|SECRET|PASSWORD' <<<"$1"; }
+
 # check_env NAME[=VALUE]. No message shows the value.
 check_env() {
   local variable=${1%%=*} pattern='^[A-Za-z_][A-Za-z0-9_]*$'
   [[ $variable =~ $pattern ]] || bad_usage "--env takes NAME=VALUE, or the NAME of a variable."
   if [ "$variable" = "$1" ]; then
     [ -n "${!variable+set}" ] || bad_usage "--env $variable: there is no such variable. Export it."
-  elif [[ $variable != JAX_* && -n ${1#*=} ]] &&
-    grep -qiE '(KEY|TOKEN)(_|$)|SECRET|PASSWORD' <<<"$variable"; then
+  elif [ -n "${1#*=}" ] && is_secret "$variable"; then
     bad_usage "Others can read a command line. Export $variable and give --env $variable alone."
   fi
 }
@@ -193,12 +193,14 @@ make_scratch() {
   trap 'rm -rf "$scratch"' EXIT
 }
 
-# pack FILE: the checkout's tracked and unignored files.
+# pack FILE: the checkout's tracked files. An untracked one, such as .env, may hold keys.
 pack() {
   local file
   [ -z "$dry_run" ] || { say "Would pack the checkout into $1."; return; }
   git -C "$here" rev-parse 2>/dev/null || bad_usage "$here is not in a git checkout."
-  git -C "$here/.." ls-files -z --cached --others --exclude-standard |
+  [ -z "$(git -C "$here/.." ls-files --others --exclude-standard)" ] ||
+    say "Files that git does not track stay here. To send one, such as a recipe, git add it."
+  git -C "$here/.." ls-files -z |
     while IFS= read -r -d '' file; do
       # git also lists deleted files, and nested repositories as folders.
       if [ -f "$here/../$file" ] || [ -L "$here/../$file" ]; then printf './%s\0' "$file"; fi

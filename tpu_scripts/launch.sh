@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Start gprm on every worker, detached, with --distributed added. The same command resumes.
 # A recipe's path is relative to the root of the checkout.
-# gprm gets GPRM_*, LIBTPU_INIT_ARGS, JAX's cache variables, HF_TOKEN and OPENAI_API_KEY from this
-# environment. Compiled programs are kept in .compiled under --out.
+# gprm gets GPRM_*, LIBTPU_INIT_ARGS and JAX's cache variables from this environment, but no key
+# that --env does not name. Compiled programs are kept in .compiled under --out.
 #
 # Usage: launch.sh NAME --zone ZONE [OPTION ...] -- JOB
 #   JOB                 run|sft|dpo|grpo RECIPE [KEY=VALUE ...] --out gs://BUCKET/RUN

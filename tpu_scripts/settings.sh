@@ -27,13 +27,10 @@ slice_type() {
 # Prints "NAME=VALUE\0" for each variable that the user has set. A later one overrides an earlier.
 given_settings() {
   local variable entry
-  for variable in $token_names; do
-    [ -z "${!variable:-}" ] || printf '%s\0' "$variable=${!variable}"
-  done
   # Not JAX_COMPILATION_CACHE_MAX_SIZE, whose lock works on a local disk only.
   for variable in ${!GPRM_*} ${!JAX_PERSISTENT_CACHE_*} LIBTPU_INIT_ARGS \
     JAX_ENABLE_COMPILATION_CACHE JAX_RAISE_PERSISTENT_CACHE_ERRORS JAX_EXPLAIN_CACHE_MISSES; do
-    [ -z "${!variable+set}" ] || printf '%s\0' "$variable=${!variable}"
+    [ -z "${!variable+set}" ] || is_secret "$variable" || printf '%s\0' "$variable=${!variable}"
   done
   case ${JAX_COMPILATION_CACHE_DIR-unset} in
     unset) ;;

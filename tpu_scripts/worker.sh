@@ -15,7 +15,6 @@ lock() {
 locked() { ! flock -ns 8 8>>lock; }
 
 do_install() {
-  chmod 600 tokens
   lock
   rm -rf installed job launch pid outcome source
   mkdir source
@@ -47,8 +46,6 @@ do_train() {
   (
     set -- "$dir/venv/bin/gprm" "$@"
     export PYTHONUNBUFFERED=1
-    # shellcheck source=/dev/null
-    . ./tokens
     # shellcheck source=/dev/null
     [ ! -f settings ] || . ./settings
     cd source

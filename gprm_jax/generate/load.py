@@ -1,6 +1,7 @@
 """Opening a model by name, whether on disk, on the hub or behind a server, as a `Generator`."""
 
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -50,7 +51,8 @@ class SizesRecord(NamedTuple):
 def open_model(name: PathLike) -> Model:
     """Return the endpoint or stored model that `name` refers to, without loading weights."""
     name = os.fspath(name)
-    return Address(name) if name.startswith(("http://", "https://")) else StoredModel(name)
+    is_address = re.match(r"https?://|[^/]*:[^/]*@", name, re.IGNORECASE)  # or a key, then a host
+    return Address(name) if is_address else StoredModel(name)
 
 
 def added_tokens(model: Model) -> tuple[str, ...]:

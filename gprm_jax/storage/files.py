@@ -40,8 +40,10 @@ def as_path(path: PathLike) -> Path:
     """Return `path` as a gs:// or absolute local path, since Orbax takes no relative ones."""
     name = os.fspath(path)
     if not is_remote(name):
-        if re.match(r"\w+://", name):
-            raise InputError(f"{name} cannot be used: only local and gs:// paths are supported.")
+        if scheme := re.match(r"\w+://", name):  # the rest is not quoted, as it may hold a key
+            raise InputError(
+                f"{scheme[0]} cannot be used: only local and gs:// paths are supported."
+            )
         return Path(os.path.abspath(os.path.expanduser(name)))
     # gcsfs reads * ? [ ] as glob patterns and # as an object version, even when it deletes.
     if not re.fullmatch(r"gs://\w[^*?\[\]#]*", name):

@@ -155,6 +155,45 @@ def test_the_key_comes_from_the_environment_and_reaches_no_message(monkeypatch):
             assert "s3cret" not in str(refusal.value)
 
 
+@pytest.fixture
+def openai_account(monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID", "ADMIN_KEY"):
+        monkeypatch.setenv(f"OPENAI_{name}", f"s3cret-{name}")
+
+
+def test_an_openai_account_reaches_no_other_server(openai_account):
+    with serving(lambda _: "Hello") as server:
+        ask(server)
+    assert server.headers and "s3cret" not in str(server.headers)
+
+
+@pytest.mark.parametrize(
+    ("url", "is_openai"),
+    [
+        ("https://api.openai.com", True),
+        ("https://eu.api.openai.com/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://proxy.example/api.openai.com/v1", False),
+    ],
+)
+def test_only_openais_own_host_is_given_its_key(openai_account, monkeypatch, url, is_openai):
+    monkeypatch.setenv("GPRM_API_KEY", "mine")
+    theirs = {"Authorization": "Bearer s3cret-API_KEY", "OpenAI-Organization": "s3cret-ORG_ID"}
+    theirs["OpenAI-Project"] = "s3cret-PROJECT_ID"
+    headers = Address(f"{url}#m").headers  # this opens no connection
+    assert headers == (theirs if is_openai else {"Authorization": "Bearer mine"})
+
+
+@pytest.mark.parametrize("start", ["http://:", "http://", "HTTP://me:", "ftp://me:", "me:"])
+def test_a_key_in_an_address_reaches_no_output(tmp_path, start):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"problem": "p", "steps": ["a"]}])
+    with serving(lambda _: "Hello") as server:
+        address = server.url.replace("http://", f"{start}s3cret@")
+        done = gprm("judge", rows, "--model", address, "--dry-run", "--json", status=2)
+    assert "s3cret" not in done.stdout + done.stderr
+
+
 def test_the_model_is_named_or_else_the_only_one():
     with serving(lambda body: body["model"], models=("a", "b/c")) as server:
         assert complete(Endpoint(Address(f"{server.root}#b/c")), [QUESTION])[0][0].text == "b/c"

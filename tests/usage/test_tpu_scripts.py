@@ -101,6 +101,7 @@ class Cloud:
         (self.checkout / "constraints.txt").touch()
         (self.checkout / "recipe.yaml").write_text("first")
         self.git("init", "--quiet", "--template=")
+        self.git("add", ".")
         self.faults({})
         self.plan("0")
 
@@ -284,20 +285,18 @@ def test_delete_tells_failure_from_absence(cloud, group):
     assert "There is no slice" in cloud.run("delete").stderr
 
 
-def test_setup_ships_the_checkout_and_hides_the_tokens(cloud):
+def test_setup_ships_only_tracked_files(cloud):
     shipped = ["tracked.log", "-dash", "it's $(a) *\nname.yaml"]
-    for name in [*shipped, "ignored.log", "deleted"]:
+    for name in [*shipped, "deleted"]:
         (cloud.checkout / name).touch()
-    cloud.git("add", "tracked.log", "deleted")
+    cloud.git("add", ".")
     (cloud.checkout / "deleted").unlink()
-    (cloud.checkout / ".gitignore").write_text("*.log\n")
+    (cloud.checkout / ".env").write_text("KEY=s3cret")
     cloud.run("create", *TYPE)
-    traced = cloud.execute(["bash", "-x", *cloud.command("setup")[1:]])
-    assert "+ write_tokens" in traced.stderr
-    expected = {*shipped, ".gitignore", "constraints.txt", "recipe.yaml", "tpu_scripts"}
+    assert "git add it" in cloud.run("setup").stderr
+    expected = {*shipped, "constraints.txt", "recipe.yaml", "tpu_scripts"}
     for home in cloud.homes:
         assert set(os.listdir(home / ".gprm-tpu/source")) == expected
-        assert (home / ".gprm-tpu/tokens").stat().st_mode & 0o777 == 0o600
         venv, install = (home / "uv-calls").read_text().splitlines()
         assert "--python 3.11" in venv
         assert install.endswith("-c constraints.txt .[tpu,gcs]")
@@ -310,9 +309,17 @@ def test_a_failed_installation_blocks_the_launch(cloud):
     assert "Run setup.sh first" in cloud.run("launch", *JOB, status=1).stderr
 
 
+def test_no_key_reaches_a_worker_unless_it_is_named(cloud):
+    cloud.env |= {"GPRM_API_KEY": "s3cret", "GPRM_SERVER_KEY": "s3cret"}
+    cloud.watch()
+    files = [file for home in cloud.homes for file in home.rglob("*") if file.is_file()]
+    assert files and not [file for file in files if b"s3cret" in file.read_bytes()]
+    assert "s3cret" not in str(cloud.variables())
+
+
 def test_arguments_and_tokens_reach_the_trainer_unchanged(cloud):
     job = ["sft", "my recipe.yaml", *AWKWARD, "--out=gs://bucket/a run"]
-    cloud.run("watch", *TYPE, "--poll=0", "--", *job)
+    cloud.run("watch", *TYPE, "--poll=0", *(f"--env={name}" for name in TOKENS), "--", *job)
     for worker, home in enumerate(cloud.homes):
         assert cloud.recorded(f"trainer{worker}.arguments") == [*job, "--distributed"]
         source = str(home / ".gprm-tpu/source")
@@ -330,7 +337,7 @@ def test_settings_reach_the_trainer_unchanged_on_a_new_slice_too(cloud):
     local = {"TPU_SKIP_MDS_QUERY": "1", "JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_ADDRESS": "a:1"}
     local |= {"JAX_COMPILATION_CACHE_MAX_SIZE": "9", "XLA_FLAGS": "--mine", "OTHER_KEY": "s3cret"}
     cloud.env |= ours | local | {"MY_KEY": "s3cret $x", "GPRM_HANG_TIMEOUT": "1", CACHE: "/here"}
-    options = ["--env", "MY_KEY", "--no-default-flags"]
+    options = ["--env", "MY_KEY", "--env=GPRM_API_KEY", "--no-default-flags"]
     options += [f"--env={name}={value}" for name, value in given.items()]
     assert "Passing GPRM_API_KEY" in cloud.watch("--dry-run", *options).stderr
     cloud.faults({"tpu-vm describe": [None, "PREEMPTED"]})
@@ -352,12 +359,11 @@ def test_each_launch_brings_its_own_settings(cloud):
     for home in cloud.homes:  # as an older set-up leaves it
         script = home / ".gprm-tpu/worker.sh"
         script.write_text(script.read_text().replace(". ./settings", "true"))
-    del cloud.env["HF_TOKEN"]
-    first = cloud.launch("--env=A=1", *JOB, GPRM_HANG_TIMEOUT="60", HF_TOKEN="new_s3cret")
+    named = ["--env=A=1", "--env=HF_TOKEN"]
+    first = cloud.launch(*named, *JOB, GPRM_HANG_TIMEOUT="60", HF_TOKEN="new_s3cret")
     assert [first["A"], first["GPRM_HANG_TIMEOUT"], first["HF_TOKEN"]] == ["1", "60", "new_s3cret"]
     second = cloud.launch(*JOB)
-    assert not {"A", "GPRM_HANG_TIMEOUT"} & second.keys()
-    assert second["HF_TOKEN"] == TOKENS["HF_TOKEN"]
+    assert not {"A", "GPRM_HANG_TIMEOUT", "HF_TOKEN"} & second.keys()
 
 
 @pytest.mark.parametrize("command", ["tpu-vm type", "tpu-vm scp"])

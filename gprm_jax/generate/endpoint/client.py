@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from gprm_jax.errors import GprmError, InputError
@@ -16,7 +17,9 @@ from gprm_jax.settings import Settings
 Json = dict[str, Any]
 
 _PREFIX = "GPRM_ENDPOINT_"
-_KEY_VARIABLES = ("GPRM_API_KEY", "OPENAI_API_KEY")
+_KEY_VARIABLE = "GPRM_API_KEY"
+_OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?/", re.IGNORECASE)
+_OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _LONGEST_WAIT, _LONGEST_BACKOFF = 120, 60
 # How servers say that a prompt does not fit, which no other choice of fields would mend.
 TOO_LONG = re.compile("context[ _](length|size|window)|too long|too many tokens", re.IGNORECASE)
@@ -61,29 +64,34 @@ class Address:
         self.url, _, self._named_model = name.partition("#")
         try:
             parts = urlsplit(self.url)
-            is_plain = parts.hostname and parts.port != 0 and not (parts.username or parts.query)
+            is_plain = parts.hostname and parts.port != 0 and not ("@" in self.url or parts.query)
         except ValueError:
             is_plain = False
         if not is_plain:  # the message does not quote the URL, which may hold an API key
             raise InputError(
                 "An endpoint looks like https://host/v1#model, without a user name or a query. "
-                f"Put its key in {_KEY_VARIABLES[0]}."
+                f"Put its key in {_KEY_VARIABLE}."
             )
         self.url = self.url.rstrip("/").removesuffix("/chat/completions")
         self.url += "" if parts.path.strip("/") else "/v1"
-        self._key = next(filter(None, map(os.environ.get, _KEY_VARIABLES)), "").strip()
+        is_openai = bool(_OPENAI.match(self.url))
+        variables = ["OPENAI_API_KEY", _KEY_VARIABLE] if is_openai else [_KEY_VARIABLE]
+        self._key = next(filter(None, map(os.environ.get, variables)), "").strip()
+        self.headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        for header, variable in _OPENAI_HEADERS.items() if is_openai else ():
+            if value := os.environ.get(variable):
+                self.headers[header] = value
         self.patience = Patience.from_environment(_PREFIX)
 
     @cached_property
-    def client(self) -> Any:
-        """The `openai` client for this server. Its retries are off, since `Endpoint` retries."""
-        import openai  # slow to import, and local models have no use for it
-
-        return openai.OpenAI(
+    def client(self) -> httpx.Client:
+        """The HTTP client. OpenAI's own is not used: it sends an account's details to any host."""
+        return httpx.Client(
             base_url=self.url,
-            api_key=self._key or "none",
+            headers=self.headers,
             timeout=self.patience.timeout,
-            max_retries=0,
+            limits=httpx.Limits(max_connections=None),
+            follow_redirects=True,
         )
 
     @cached_property
@@ -99,12 +107,12 @@ class Address:
     @cached_property
     def _only_model(self) -> Json:
         try:
-            listed = self.client.with_options(max_retries=2).get("/models", cast_to=object)
+            listed = self.client.get("/models").raise_for_status().json()
             names = [str(model["id"]) for model in listed["data"]]
         except Exception as error:  # the server may answer anything
             raise GprmError(
                 f"{self.url} did not list its models ({self.quote(error)}). Check the address "
-                f"and {_KEY_VARIABLES[0]}, or name the model: {self.url}#MODEL."
+                f"and {_KEY_VARIABLE}, or name the model: {self.url}#MODEL."
             ) from None
         if len(names) != 1:
             some = ", ".join(names[:8])
@@ -129,17 +137,16 @@ class Address:
 
         This raises `CallFailed` if the call fails, and `GprmError` if every call would.
         """
-        import openai
-
         try:
-            raw = self.client.post("/chat/completions", body=body, cast_to=bytes)
-        except openai.APITimeoutError:
+            reply = self.client.post("/chat/completions", json=body)
+        except httpx.TimeoutException:
             raise CallFailed("time-out") from None
-        except openai.APIConnectionError as error:
-            raise CallFailed("no connection", self.quote(error.__cause__ or error)) from None
-        except openai.APIStatusError as error:
-            wait = retry_seconds(error.response.headers.get("retry-after"))
-            raise self._failure(error.status_code, error.response.text, body, wait) from None
+        except httpx.RequestError as error:
+            raise CallFailed("no connection", self.quote(error)) from None
+        if reply.is_error:
+            wait = retry_seconds(reply.headers.get("retry-after"))
+            raise self._failure(reply.status_code, reply.text, body, wait)
+        raw = reply.content
         try:
             answer = json.loads(raw)
         except (ValueError, RecursionError):
@@ -164,7 +171,7 @@ class Address:
         if status in (401, 402, 403, 404, 405):
             return GprmError(
                 f"{self.url} answered {status}: {said}. Check the address, the model's name and "
-                f"{_KEY_VARIABLES[0]}."
+                f"{_KEY_VARIABLE}."
             )
         if status in (400, 422) and not TOO_LONG.search(said):
             return Refused(f"status {status}", said)

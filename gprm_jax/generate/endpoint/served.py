@@ -3,6 +3,8 @@
 import json
 import time
 
+import httpx
+
 from gprm_jax.errors import GprmError, Unavailable
 from gprm_jax.generate.endpoint.calls import Calls
 from gprm_jax.generate.endpoint.client import Address, CallFailed, retry_seconds
@@ -40,26 +42,22 @@ class Served(Calls):
         return []
 
     def _post(self, request: Request) -> Completion:
-        import openai
-
         assert request.call
         address, (route, body) = self._address, request.call
-        headers = {"Content-Type": "application/json", "X-Stainless-Raw-Response": "true"}
+        headers = {"Content-Type": "application/json"}
         try:
-            reply = address.client.post(
-                route, content=body.encode(), cast_to=bytes, options={"headers": headers}
-            )
-        except openai.APIConnectionError as error:
-            raise CallFailed("no connection", address.quote(error.__cause__ or error)) from None
-        except openai.APIStatusError as error:
-            status, text = error.status_code, error.response.text
+            reply = address.client.post(route, content=body.encode(), headers=headers)
+        except httpx.RequestError as error:
+            raise CallFailed("no connection", address.quote(error)) from None
+        if reply.is_error:
+            status, text = reply.status_code, reply.text
             if status in (400, 413, 422):
                 return Completion(text, "failed", failure=f"status {status}", detail=_detail(text))
             said = address.quote(_detail(text))
             if status < 500 and status not in (408, 429):
-                raise GprmError(f"{address.url} answered {status}: {said}") from None
-            wait = retry_seconds(error.response.headers.get("retry-after"))
-            raise CallFailed(f"status {status}", said, wait) from None
+                raise GprmError(f"{address.url} answered {status}: {said}")
+            wait = retry_seconds(reply.headers.get("retry-after"))
+            raise CallFailed(f"status {status}", said, wait)
         cost = Cost(*map(int, reply.headers.get(COST_HEADER, "0").split(",")))
         with self._changed:
             self.usage.add(cost)
