@@ -10,8 +10,8 @@ quickstart: .venv/.installed
 	$(BIN)/gprm run quickstart --out runs/quickstart
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
-QUICK_TESTS := tests/data tests/evaluate tests/judge tests/model/test_model.py \
-	tests/generate/test_endpoint.py tests/pipeline/test_column_flags.py \
+QUICK_TESTS := tests/text tests/grade tests/read tests/search tests/data tests/evaluate tests/judge tests/model/test_model.py \
+	tests/generate/test_endpoint.py \
 	tests/pipeline/test_identity.py tests/storage/test_results.py tests/promises/test_surface.py
 
 check: lint
@@ -26,7 +26,7 @@ test-newest:
 	$(PYTHON_3_12) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade . jax pytest pytest-xdist
 	.venv-newest/bin/pytest --numprocesses 2 --dist loadfile \
-		tests/pipeline/test_run.py tests/data/test_own_files.py \
+		tests/pipeline/test_run.py tests/read/test_own_files.py \
 		tests/judge/test_properties.py tests/judge/test_display.py
 
 lint: .venv/.installed-dev

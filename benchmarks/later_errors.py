@@ -16,7 +16,7 @@ from gprm_jax.evaluate.first_error import bootstrap_interval
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.stepwise import Stepwise
-from gprm_jax.judge.trace import Trace
+from gprm_jax.text.trace import Trace
 
 SOLUTIONS = 300
 

@@ -27,11 +27,7 @@ import numpy as np
 
 from gprm_jax import Trace
 from gprm_jax.data.datasets import Record
-from gprm_jax.data.files.sources import Source
 from gprm_jax.data.mining.rollouts import sample_groups
-from gprm_jax.data.readers import read_traces
-from gprm_jax.evaluate.search.best_of_n import judge_all
-from gprm_jax.evaluate.search.candidates import Candidate
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.engine.programs import Cache, Decoded
 from gprm_jax.generate.engine.reshard import DecodingModel
@@ -43,7 +39,11 @@ from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.model.attention import paged
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import MeshSettings, decoding_mesh
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_traces
 from gprm_jax.recipe import load_recipe
+from gprm_jax.search.best_of_n import judge_all
+from gprm_jax.search.candidates import Candidate
 from gprm_jax.train.planning.cost import CHIPS
 from gprm_jax.train.planning.footprint import Footprints
 from gprm_jax.train.planning.slices import Slice

@@ -17,11 +17,11 @@ import numpy as np
 from gprm_jax import Candidate, Judge
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.evaluate.first_error import bootstrap_interval
-from gprm_jax.evaluate.search import best_of_n, guided
-from gprm_jax.evaluate.search.candidates import best_place
-from gprm_jax.evaluate.search.policy import Policy
 from gprm_jax.generate.generator import Completion, Request, Usage
 from gprm_jax.generate.tasks import run_tasks
+from gprm_jax.search import best_of_n, guided
+from gprm_jax.search.candidates import best_place
+from gprm_jax.search.policy import Policy
 
 ERROR_RATE, N = 0.4, 8
 

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gprm_jax.errors import GprmError, InputError
-    from gprm_jax.evaluate.search.best_of_n import best_of_n
-    from gprm_jax.evaluate.search.candidates import Candidate
-    from gprm_jax.evaluate.search.guided import guided_search
-    from gprm_jax.evaluate.search.policy import Policy
     from gprm_jax.judge.judge import Judge
     from gprm_jax.judge.judgment import Judgment
-    from gprm_jax.judge.trace import Trace
     from gprm_jax.model.io.stored import load_model
     from gprm_jax.pipeline.run.from_python import run_recipe
     from gprm_jax.reward.reward import Reward, verl_reward
+    from gprm_jax.search.best_of_n import best_of_n
+    from gprm_jax.search.candidates import Candidate
+    from gprm_jax.search.guided import guided_search
+    from gprm_jax.search.policy import Policy
+    from gprm_jax.text.trace import Trace
     from gprm_jax.train.grpo import Rollout
 
 __all__ = [
@@ -37,17 +37,17 @@ __all__ = [
 # The module of each public name, which is imported on first use: importing JAX takes seconds, and
 # `gprm --help` should not wait for it.
 _HOMES = {
-    "Candidate": "evaluate.search.candidates",
+    "Candidate": "search.candidates",
     "GprmError": "errors",
     "InputError": "errors",
     "Judge": "judge.judge",
     "Judgment": "judge.judgment",
-    "Policy": "evaluate.search.policy",
+    "Policy": "search.policy",
     "Reward": "reward.reward",
     "Rollout": "train.grpo",
-    "Trace": "judge.trace",
-    "best_of_n": "evaluate.search.best_of_n",
-    "guided_search": "evaluate.search.guided",
+    "Trace": "text.trace",
+    "best_of_n": "search.best_of_n",
+    "guided_search": "search.guided",
     "load_model": "model.io.stored",
     "run_recipe": "pipeline.run.from_python",
     "verl_reward": "reward.reward",

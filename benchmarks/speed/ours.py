@@ -16,10 +16,10 @@ from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.stepwise import Stepwise
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.forest import Example
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import MeshSettings, training_mesh
+from gprm_jax.text.trace import Trace
 from gprm_jax.train.grpo import Grpo, GrpoSettings
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine_sizes

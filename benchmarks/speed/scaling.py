@@ -20,8 +20,8 @@ from typing import Any
 from workloads import SMALL_QWEN3, processbench, save_random_qwen3
 
 from gprm_jax import Judge, Trace
-from gprm_jax.data.readers import read_traces
 from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.read.readers import read_traces
 
 TINY = SMALL_QWEN3.model_copy(
     update={

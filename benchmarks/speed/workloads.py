@@ -13,11 +13,8 @@ from pathlib import Path
 
 from laps import Workload
 
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import read_traces
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.scalar import scalar_input
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.io.from_scratch import ScratchModel
 from gprm_jax.model.io.safetensors import SINGLE_FILE
@@ -25,6 +22,9 @@ from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import storage_mesh
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.model.weights import hf_name, random_weights, unstack, weight_specs
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_traces
+from gprm_jax.text.trace import Trace
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_QWEN3 = ScratchModel(

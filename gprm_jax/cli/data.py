@@ -267,10 +267,10 @@ def _job(
     gold: str | None = None,
 ) -> "DataJob":
     """Build a data command's job. A reading flag takes the place of the recipe's `data` key."""
-    from gprm_jax.data.files.sources import Source
-    from gprm_jax.data.reading import ReadingSettings
     from gprm_jax.pipeline.data.jobs import DataJob
     from gprm_jax.pipeline.data.output import TraceOutput
+    from gprm_jax.read.files.sources import Source
+    from gprm_jax.read.settings import ReadingSettings
     from gprm_jax.recipe import load_recipe
     from gprm_jax.storage.files import as_path
 

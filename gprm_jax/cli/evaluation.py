@@ -126,11 +126,11 @@ def evaluate(
                 f"{flag_name(key)} does not apply to {benchmark}, which is read as published. "
                 "For a file of your own, use `gprm eval traces`."
             )
-    from gprm_jax.data.files.sources import Source
     from gprm_jax.evaluate.benchmarks.comparison import show_comparison
     from gprm_jax.evaluate.benchmarks.view import show_result
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.evaluate import Evaluation
+    from gprm_jax.read.files.sources import Source
     from gprm_jax.storage.files import as_path
 
     if not (places := data or open_benchmark(benchmark).default_data):

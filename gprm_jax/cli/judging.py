@@ -82,10 +82,10 @@ def judge(
     if distributed and (shard or show):
         raise InputError("--distributed cannot be combined with --shard or --show.")
     from gprm_jax import hosts
-    from gprm_jax.data.files.sources import Source
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline import judge as job
     from gprm_jax.pipeline.judge_output import Output, Shard
+    from gprm_jax.read.files.sources import Source
     from gprm_jax.storage.files import as_path
 
     if distributed:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 if TYPE_CHECKING:
-    from gprm_jax.data.files.columns import Columns
+    from gprm_jax.read.files.columns import Columns
 
 Command = Callable[..., None]
 Reading = dict[str, Any]  # the flags that were given, by their keys in `ReadingSettings`
@@ -110,7 +110,7 @@ def with_reading_flags(command: Command) -> Command:
 
 def columns_of(reading: Reading) -> "Columns":
     """Check the flags that were given, and return them in the form that a `Source` takes."""
-    from gprm_jax.data.reading import ReadingSettings
+    from gprm_jax.read.settings import ReadingSettings
 
     return ReadingSettings.parse(reading, "").columns()
 

@@ -12,8 +12,8 @@ from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 
 if TYPE_CHECKING:
-    from gprm_jax.data.files.columns import Columns
-    from gprm_jax.data.files.sources import Source
+    from gprm_jax.read.files.columns import Columns
+    from gprm_jax.read.files.sources import Source
 
 app = typer.Typer()
 
@@ -175,13 +175,13 @@ def search(
         raise InputError("Guided search needs --policy and --model.")
     if method != "guided" and max_steps != _GUIDED_STEPS:
         warn("--max-steps is for guided search. To merge a solution's steps, give --merge-steps.")
-    from gprm_jax.data.files.sources import Source
-    from gprm_jax.evaluate.search.guided import GuidedSettings
-    from gprm_jax.evaluate.search.policy import PolicySettings
-    from gprm_jax.evaluate.search.view import show_search
     from gprm_jax.generate.load import open_model
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.search import Grading, Search, problems_to_search
+    from gprm_jax.read.files.sources import Source
+    from gprm_jax.search.guided import GuidedSettings
+    from gprm_jax.search.policy import PolicySettings
+    from gprm_jax.search.view import show_search
     from gprm_jax.storage.files import as_path
 
     grading, n = Grading(regrade, grading_seconds, answer_pattern), n or (8 if policy else None)
@@ -214,8 +214,8 @@ def search(
 
 def _gold_source(name: str, gold_column: str | None, columns: "Columns") -> "Source":
     """Open the --gold file, with FILE's problem and id columns if its first row has them too."""
-    from gprm_jax.data.files.columns import Columns
-    from gprm_jax.data.files.sources import Source
+    from gprm_jax.read.files.columns import Columns
+    from gprm_jax.read.files.sources import Source
 
     first = next(Source(name).rows())
     shared: dict[str, Any] = {}

@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from gprm_jax.errors import InputError, summarise
-from gprm_jax.judge.trace import NOTES, Trace, trained_steps
 from gprm_jax.storage.files import (
     Path,
     copy_folder,
@@ -23,6 +22,7 @@ from gprm_jax.storage.files import (
     write_versioned,
 )
 from gprm_jax.storage.scratch import scratch_folder
+from gprm_jax.text.trace import NOTES, Trace, trained_steps
 
 MARKER = "gprm_data.json"
 

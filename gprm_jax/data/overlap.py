@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from gprm_jax.data.files.columns import USUAL_NAMES, Fields
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.layouts.detection import traces_in
-from gprm_jax.data.readers import Layout
 from gprm_jax.data.stats import Dropped
 from gprm_jax.errors import InputError
-from gprm_jax.judge.trace import Trace
+from gprm_jax.read.files.columns import USUAL_NAMES, Fields
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.layouts.detection import traces_in
+from gprm_jax.read.readers import Layout
+from gprm_jax.text.trace import Trace
 
 GRAM = 8  # words in an n-gram
 SHARED = 0.5  # two problems overlap if they share this fraction of the shorter one's n-grams

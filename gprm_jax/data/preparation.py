@@ -10,21 +10,21 @@ from pydantic import Field, PositiveInt
 
 from gprm_jax.console import progress, say
 from gprm_jax.data.datasets import Dataset, Record, write_dataset, write_steps
-from gprm_jax.data.files.columns import Fields
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.layouts.detection import traces_in
 from gprm_jax.data.overlap import Overlap, normalise
-from gprm_jax.data.readers import Layout, read_traces
-from gprm_jax.data.reading import ReadingSettings
 from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.data.synthetic.gsm8k_errors import training_traces, with_and_without_error
 from gprm_jax.errors import InputError
-from gprm_jax.judge.trace import Trace, is_scorable, trained_steps
+from gprm_jax.read.files.columns import Fields
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.layouts.detection import traces_in
+from gprm_jax.read.readers import Layout, read_traces
+from gprm_jax.read.settings import ReadingSettings
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
 from gprm_jax.storage.files import Path
+from gprm_jax.text.trace import Trace, is_scorable, trained_steps
 
 _HELD_OUT = ("validation", "test")
 

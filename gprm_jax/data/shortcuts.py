@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import Field
 
-from gprm_jax.judge.trace import Trace
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
+from gprm_jax.text.trace import Trace
 
 Feature = tuple[str, str, int]  # its group, its name and its value
 Counts = Counter[tuple[tuple[Feature, ...], bool]]  # of steps, by their features and their label

@@ -6,7 +6,7 @@ from typing import Any
 
 from gprm_jax.console import say, warn
 from gprm_jax.data.shortcuts import CHANCE, ShortcutCheck
-from gprm_jax.judge.trace import Trace, error_kinds, trained_steps
+from gprm_jax.text.trace import Trace, error_kinds, trained_steps
 
 
 class Dropped(Exception):

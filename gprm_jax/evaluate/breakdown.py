@@ -11,7 +11,7 @@ from math import inf
 from typing import Any, NamedTuple, Self
 
 from gprm_jax.evaluate.first_error import percent
-from gprm_jax.judge.trace import Trace, error_kinds
+from gprm_jax.text.trace import Trace, error_kinds
 
 # The first and last step of each group, counted from 1. Late steps are few, so they are pooled.
 _POSITIONS = {"1": (1, 1), "2": (2, 2), "3": (3, 3), "4-6": (4, 6), "7+": (7, inf)}

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.judge.trace import Trace
 from gprm_jax.settings import Settings
+from gprm_jax.text.trace import Trace
 
 RESAMPLES = 2000
 

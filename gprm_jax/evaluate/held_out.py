@@ -18,9 +18,9 @@ from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace, is_scorable
 from gprm_jax.storage.chunks import run_in_chunks
 from gprm_jax.storage.files import Path
+from gprm_jax.text.trace import Trace, is_scorable
 
 
 def scorable_traces(records: Iterable[Record], limit: int | None) -> list[Trace]:

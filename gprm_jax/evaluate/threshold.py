@@ -14,8 +14,8 @@ from pydantic import Field
 
 from gprm_jax.evaluate.first_error import Counts
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.judge.trace import Trace
 from gprm_jax.settings import Settings
+from gprm_jax.text.trace import Trace
 
 FEWEST_OF_A_KIND = 20  # with fewer solutions that have an error, or that have none, luck decides
 _NEAREST_TO_CERTAIN = 2**-53  # keeps the log-odds of 0 and 1 finite

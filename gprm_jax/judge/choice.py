@@ -25,11 +25,11 @@ from gprm_jax.judge.protocol.templates import read_changes
 from gprm_jax.judge.remote import RemoteJudging
 from gprm_jax.judge.scalar import ScalarJudging, scalar_input
 from gprm_jax.judge.stepwise import Stepwise
-from gprm_jax.judge.trace import Trace
 from gprm_jax.judge.whole_solution import Critic, OnePass
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage.files import Path, PathLike
 from gprm_jax.storage.results import meta_file
+from gprm_jax.text.trace import Trace
 
 
 class JudgeChoice:

@@ -9,14 +9,14 @@ from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import TooLong
 from gprm_jax.generate.tasks import Task, run_tasks
-from gprm_jax.judge.chat import Conversation, chat_text
-from gprm_jax.judge.chat_markup import read_prompt, without_ending
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol.markers import END_THINK
 from gprm_jax.judge.scoring import NoVerdict
-from gprm_jax.judge.splitting import Splitting, Step, cut
-from gprm_jax.judge.trace import MOST_STEPS, Trace, checked_problem, is_text
+from gprm_jax.text.chat import Conversation, chat_text
+from gprm_jax.text.chat_markup import read_prompt, without_ending
+from gprm_jax.text.splitting import Splitting, Step, cut
+from gprm_jax.text.trace import MOST_STEPS, Trace, checked_problem, is_text
 
 TRIVIAL = Trace("1 + 1?", ["2"])  # a solution that every working judge can judge
 

@@ -9,14 +9,14 @@ from typing import Any, Self
 from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.tasks import Task, run_tasks
-from gprm_jax.judge.chat import Chat
 from gprm_jax.judge.choice import JudgeChoice, judging_for
 from gprm_jax.judge.completions import judge_attempts, read_attempts, step_scores
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment, combined
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace
 from gprm_jax.storage.files import PathLike
+from gprm_jax.text.chat import Chat
+from gprm_jax.text.trace import Trace
 
 
 class Judge:

@@ -12,8 +12,8 @@ from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.scoring import EndpointFailed, NoVerdict
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
+from gprm_jax.text.trace import Trace
 
 
 class Question(NamedTuple):

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from gprm_jax.errors import InputError
-from gprm_jax.judge.trace import Trace
+from gprm_jax.text.trace import Trace
 
 _SOFTNESS = 0.1  # the soft minimum's temperature
 

@@ -11,7 +11,7 @@ from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.scoring import EndpointFailed, NoVerdict
-from gprm_jax.judge.trace import Trace
+from gprm_jax.text.trace import Trace
 
 
 class RemoteJudging(Judging):

@@ -13,9 +13,9 @@ from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol.markers import without_tokens
 from gprm_jax.judge.scoring import average
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
+from gprm_jax.text.trace import Trace
 
 # Qwen2.5-Math-PRM was trained after this system message, and reads each score at this token.
 _QWEN_SYSTEM = r"Please reason step by step, and put your final answer within \boxed{}."

@@ -13,9 +13,9 @@ from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.scoring import judgment_of_samples, scoring_for
 from gprm_jax.judge.speculation import judge_steps
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
+from gprm_jax.text.trace import Trace
 
 
 class Stepwise(Judging):

@@ -24,9 +24,9 @@ from gprm_jax.judge.scoring import (
     judgment_of_samples,
     scoring_for,
 )
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
+from gprm_jax.text.trace import Trace
 
 Place = int | None  # the index of a step, or None for the final answer
 

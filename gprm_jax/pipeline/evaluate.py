@@ -7,8 +7,6 @@ from itertools import tee
 from typing import Any, NamedTuple
 
 from gprm_jax.console import say, warn
-from gprm_jax.data.files.row import Row
-from gprm_jax.data.files.sources import Source
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks import open_benchmark, scoring
 from gprm_jax.evaluate.benchmarks.benchmark import Case
@@ -22,6 +20,8 @@ from gprm_jax.generate.tasks import finished_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment
+from gprm_jax.read.files.row import Row
+from gprm_jax.read.files.sources import Source
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import (
     Path,

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gprm_jax.evaluate.search.problems import Problem
-from gprm_jax.evaluate.search.rows import Sampled
 from gprm_jax.pipeline.former_splitting import former_steps
+from gprm_jax.read.problems import Problem
+from gprm_jax.read.rows import Sampled
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path, read_versioned, write_versioned
 from gprm_jax.storage.results import (

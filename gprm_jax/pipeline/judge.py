@@ -10,8 +10,6 @@ import jax
 
 from gprm_jax import hosts
 from gprm_jax.console import output, say
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import UNREADABLE, BadRow, read_with_rows
 from gprm_jax.data.stats import Funnel
 from gprm_jax.data.teacher.estimate import ANALYSIS_TOKENS
 from gprm_jax.errors import InputError
@@ -19,12 +17,14 @@ from gprm_jax.generate.generator import Usage
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.judge.trace import Trace
 from gprm_jax.pipeline.judge_output import WHOLE, Item, Output, Shard
 from gprm_jax.pipeline.unhashed import trusted_step_counts
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import UNREADABLE, BadRow, read_with_rows
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, ResultFile, read_results
 from gprm_jax.storage.working_copy import working_copy
+from gprm_jax.text.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from gprm_jax.console import warn
-from gprm_jax.data.files.row import Row
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import BadRow
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, combined
-from gprm_jax.judge.trace import Trace
+from gprm_jax.read.files.row import Row
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import BadRow
 from gprm_jax.storage.files import Path, entries
 from gprm_jax.storage.parquet import as_json_value, schema_of, stored_types, write_parquet
 from gprm_jax.storage.results import (
@@ -25,6 +24,7 @@ from gprm_jax.storage.results import (
     read_results,
     require_json_lines_name,
 )
+from gprm_jax.text.trace import Trace
 
 Item = tuple[Trace | BadRow, Row]
 

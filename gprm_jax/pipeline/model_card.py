@@ -8,10 +8,10 @@ import jinja2
 import yaml
 
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.io.folders import CHECKPOINTS, STAGE_SUMMARY
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage.files import read_versioned
+from gprm_jax.text.trace import Trace
 
 _VALIDATION = "held-out (validation)"
 # Made up, so that a public card shows nothing of the training data.

@@ -10,16 +10,7 @@ from itertools import groupby, islice
 from typing import Any
 
 from gprm_jax.console import say, warn
-from gprm_jax.data.files.sources import Source
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.evaluate.search import accuracy, best_of_n
-from gprm_jax.evaluate.search.answers import final_answer
-from gprm_jax.evaluate.search.candidates import Candidate
-from gprm_jax.evaluate.search.grader import Grader
-from gprm_jax.evaluate.search.guided import GuidedSettings, search_all
-from gprm_jax.evaluate.search.policy import Policy, PolicySettings
-from gprm_jax.evaluate.search.problems import Problem, read_problems, with_gold
-from gprm_jax.evaluate.search.rows import Sampled
 from gprm_jax.generate.engine.sizes import Purpose
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.load import (
@@ -31,14 +22,23 @@ from gprm_jax.generate.load import (
     start,
 )
 from gprm_jax.generate.tasks import results_or_errors
+from gprm_jax.grade.answers import final_answer
+from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judging import Judging
-from gprm_jax.judge.splitting import Splitting
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.former_search import default_search_output, update_input_hash
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.problems import Problem, read_problems, with_gold
+from gprm_jax.read.rows import Sampled
+from gprm_jax.search import accuracy, best_of_n
+from gprm_jax.search.candidates import Candidate
+from gprm_jax.search.guided import GuidedSettings, search_all
+from gprm_jax.search.policy import Policy, PolicySettings
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, ResultFile, meta_file, require_output_file
+from gprm_jax.text.splitting import Splitting
 
 _PROBLEMS_AT_ONCE = 16
 

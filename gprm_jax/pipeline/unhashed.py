@@ -6,14 +6,14 @@ of agents' chats out. Neither need show in the number of steps, so the row itsel
 
 from typing import Any
 
-from gprm_jax.data.files.cells import listed
-from gprm_jax.data.files.columns import Fields, NamedRow
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.layouts.chats import is_chat
-from gprm_jax.data.layouts.detection import solution_column, traces_in
-from gprm_jax.data.readers import read_rows
-from gprm_jax.judge.trace import Trace
 from gprm_jax.pipeline.former_splitting import former_steps
+from gprm_jax.read.files.cells import listed
+from gprm_jax.read.files.columns import Fields, NamedRow
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.layouts.chats import is_chat
+from gprm_jax.read.layouts.detection import solution_column, traces_in
+from gprm_jax.read.readers import read_rows
+from gprm_jax.text.trace import Trace
 
 
 def trusted_step_counts(source: Source, limit: int | None) -> list[int | None]:

@@ -9,11 +9,11 @@ from numbers import Number
 from typing import Any, Literal
 
 from gprm_jax.errors import InputError
-from gprm_jax.judge.chat import Chat
 from gprm_jax.judge.completions import judge_attempts, read_attempts
 from gprm_jax.judge.judge import Judge
 from gprm_jax.reward.scoring import RewardSettings, Scored, Scorer
 from gprm_jax.storage.files import PathLike
+from gprm_jax.text.chat import Chat
 
 _PROMPT_KEYS = ("prompt", "question", "problem")  # where verl's `extra_info` may hold the prompt
 _VERL_ADDS = ("reward_router_address", "reward_model_tokenizer")  # for its own reward models

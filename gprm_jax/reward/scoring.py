@@ -10,15 +10,15 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field, field_validator
 
 from gprm_jax.errors import InputError
-from gprm_jax.evaluate.search.answers import final_answer
-from gprm_jax.evaluate.search.grader import Grader
-from gprm_jax.evaluate.search.notation import spelling
-from gprm_jax.evaluate.search.rows import gold_text
+from gprm_jax.grade.answers import final_answer
+from gprm_jax.grade.grader import Grader
+from gprm_jax.grade.notation import spelling
 from gprm_jax.judge.completions import Attempt, step_scores
 from gprm_jax.judge.judgment import StepJudgment, combined
 from gprm_jax.judge.protocol.markers import THINK
-from gprm_jax.judge.splitting import Splitting
+from gprm_jax.read.rows import gold_text
 from gprm_jax.settings import Settings
+from gprm_jax.text.splitting import Splitting
 
 _GRADERS = 4
 

@@ -14,13 +14,13 @@ from gprm_jax.console import printable
 from gprm_jax.errors import GprmError, InputError, explain
 from gprm_jax.generate.endpoint.served import COST_HEADER
 from gprm_jax.generate.generator import TooLong, Usage
-from gprm_jax.judge.chat_markup import response_in
 from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.scoring import NoVerdict
 from gprm_jax.serve import schemas
 from gprm_jax.serve.gate import Gate
 from gprm_jax.serve.metrics import Measuring, registry_of
 from gprm_jax.serve.service import Busy, Sample, Service
+from gprm_jax.text.chat_markup import response_in
 
 T = TypeVar("T")
 

@@ -20,11 +20,11 @@ from gprm_jax.judge.completions import TRIVIAL, Attempt
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
-from gprm_jax.judge.splitting import Splitting, cut
-from gprm_jax.judge.trace import MOST_STEPS, Trace, is_text
 from gprm_jax.reward.scoring import RewardSettings, Scorer
 from gprm_jax.serve.schemas import ChooseRequest, JudgeRequest, Solution, StepRequest
 from gprm_jax.settings import Settings
+from gprm_jax.text.splitting import Splitting, cut
+from gprm_jax.text.trace import MOST_STEPS, Trace, is_text
 
 # A longer text is split on another thread, so that it does not hold up the event loop.
 _QUICK_CHARACTERS = 20_000

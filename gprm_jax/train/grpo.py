@@ -16,11 +16,11 @@ from gprm_jax.data.mining.rollouts import Group, sample_groups
 from gprm_jax.errors import InputError
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace, is_scorable
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.model.weights import Weights
 from gprm_jax.seeds import derive_seed
+from gprm_jax.text.trace import Trace, is_scorable
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.live_engine import live_engine
 from gprm_jax.train.programs import Arrays, MicroBatch

@@ -10,9 +10,9 @@ from gprm_jax.data.datasets import Record
 from gprm_jax.data.preparation import steps_to_imitate
 from gprm_jax.judge.protocol.markers import END_THINK
 from gprm_jax.judge.protocol.protocol import Protocol, opens_thought
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner, Metrics, Packed
 from gprm_jax.train.programs import Arrays
 from gprm_jax.train.settings import Loss, TrainSettings

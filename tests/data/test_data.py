@@ -16,18 +16,18 @@ from gprm_jax.data.datasets import (
     write_dataset,
     write_steps,
 )
-from gprm_jax.data.files.sources import Source
 from gprm_jax.data.mining.mining import MiningSettings, RowLimit, hard_steps, preference_pairs
 from gprm_jax.data.mining.rollouts import sample_groups
 from gprm_jax.data.preparation import DataSettings, prepare
-from gprm_jax.data.readers import BadRow, read_rows, read_traces
 from gprm_jax.data.stats import Funnel
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.evaluate.first_error import Outcomes
 from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import is_scorable
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import BadRow, read_rows, read_traces
 from gprm_jax.storage.files import as_path
+from gprm_jax.text.trace import is_scorable
 from gprm_jax.train.loop import batch_records
 
 ROWS = [

@@ -9,14 +9,14 @@ from itertools import groupby
 import pytest
 from support import gprm, read_lines, shared, write_lines
 
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import read_rows
 from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.synthetic.calculations import evaluate
 from gprm_jax.data.synthetic.gsm8k_errors import KINDS, training_traces, with_and_without_error
 from gprm_jax.errors import InputError
 from gprm_jax.pipeline.data.output import TraceOutput
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_rows
 from gprm_jax.storage.files import as_path, file_digest, write_versioned
 from gprm_jax.storage.results import meta_file
 

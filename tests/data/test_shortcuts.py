@@ -7,10 +7,10 @@ import pytest
 
 from gprm_jax import InputError, Trace
 from gprm_jax.data.datasets import Dataset, Record, write_dataset
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import read_traces
 from gprm_jax.data.stats import Funnel, show_funnel
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import as_path
 from gprm_jax.train.sft import sft_examples
 

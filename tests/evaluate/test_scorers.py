@@ -6,8 +6,8 @@ import pytest
 from support import shared, write_lines
 
 from gprm_jax import InputError
-from gprm_jax.data.files.sources import Source
 from gprm_jax.pipeline.evaluate import Evaluation
+from gprm_jax.read.files.sources import Source
 from gprm_jax.storage.files import as_path
 
 

@@ -14,7 +14,6 @@ from support import complete, engine_of, gprm, read_lines, write_lines
 
 from gprm_jax import GprmError, InputError, Judge, Judgment, Trace
 from gprm_jax.data.teacher.teacher import Teacher, TeacherSettings
-from gprm_jax.evaluate.search.policy import Policy, continue_solution
 from gprm_jax.generate.endpoint import endpoint
 from gprm_jax.generate.endpoint.client import Address
 from gprm_jax.generate.endpoint.endpoint import Endpoint
@@ -24,6 +23,7 @@ from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import Message
+from gprm_jax.search.policy import Policy, continue_solution
 from gprm_jax.storage.files import as_path
 
 pytestmark = pytest.mark.usefixtures("impatient")

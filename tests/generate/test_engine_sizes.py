@@ -7,7 +7,6 @@ from support import write_lines
 from train.test_tpu_lowering import SHAPES
 
 from gprm_jax import GprmError, InputError, Judge, load_model
-from gprm_jax.data.files.sources import Source
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.generate.engine import sizes
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, choose_sizes
@@ -15,6 +14,7 @@ from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.judge import TraceFile, judge_file
 from gprm_jax.pipeline.judge_output import Output
+from gprm_jax.read.files.sources import Source
 from gprm_jax.storage.files import as_path
 
 GIB = 2**30

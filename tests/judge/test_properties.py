@@ -8,9 +8,9 @@ import pytest
 from gprm_jax.judge.protocol.markers import find_verdict, make_inert
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.protocol.templates import PRESETS
-from gprm_jax.judge.splitting import Splitting, split_steps
-from gprm_jax.judge.thoughts import without_thought
-from gprm_jax.judge.trace import Trace
+from gprm_jax.text.splitting import Splitting, split_steps
+from gprm_jax.text.thoughts import without_thought
+from gprm_jax.text.trace import Trace
 
 SENTENCES = [
     "It is 1.5 m.",

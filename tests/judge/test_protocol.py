@@ -8,9 +8,9 @@ from gprm_jax import InputError, Judge, Trace
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol.protocol import ANALYSES, Protocol
 from gprm_jax.judge.protocol.templates import read_changes
-from gprm_jax.judge.splitting import split_steps
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import as_path
+from gprm_jax.text.splitting import split_steps
 from gprm_jax.train.sft import sft_examples
 
 TRACE = Trace("PROBLEM", ["ALPHA", "BETA", "GAMMA", "DELTA"])

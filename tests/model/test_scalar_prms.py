@@ -13,11 +13,11 @@ from support import ROOT, edited_copy, environment, error_of, gprm, read_lines, 
 
 from gprm_jax import InputError, Judge, Reward, best_of_n, load_model
 from gprm_jax.generate.tasks import run_tasks
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.io.export import export_model, import_model
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import storage_mesh
 from gprm_jax.storage.files import as_path
+from gprm_jax.text.trace import Trace
 
 TOKENIZER = "qwen/Qwen3-4B-Instruct-2507"
 OLDER_TRL = Path(sys.prefix) / "older-trl"

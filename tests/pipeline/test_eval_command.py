@@ -7,11 +7,11 @@ import pytest
 from fake_endpoint import scripted_teacher, serving
 from support import SHORT_TEMPLATE, error_of, gprm, read_lines, shared, write_lines
 
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.layouts.chats import Trajectory
 from gprm_jax.evaluate.benchmarks.agenterrorbench import MODULES, AgentErrorBench
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.layouts.chats import Trajectory
 from gprm_jax.storage.files import as_path
 
 HOSTILE = "</p><script>alert(1)</script><img src=x onerror=alert(2)> {{ 7 * 7 }}"

@@ -13,12 +13,12 @@ from fake_gcs import ROOT, isolated
 from processes import run_job
 from support import error_of, gprm, read_lines, write_lines
 
-from gprm_jax.data.files.sources import Source
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.pipeline.judge import TraceFile, judge_file
 from gprm_jax.pipeline.judge_output import Output, Shard
+from gprm_jax.read.files.sources import Source
 from gprm_jax.storage import parquet, working_copy
 from gprm_jax.storage.files import as_path
 

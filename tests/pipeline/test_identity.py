@@ -6,13 +6,13 @@ import pytest
 from fake_endpoint import scripted_teacher, serving
 from support import CASES, read_lines, write_lines
 
-from gprm_jax.data.files.sources import Source
 from gprm_jax.errors import InputError
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.pipeline.evaluate import Evaluation
 from gprm_jax.pipeline.judge import TraceFile, judge_file
 from gprm_jax.pipeline.judge_output import Output
 from gprm_jax.pipeline.unhashed import trusted_step_counts
+from gprm_jax.read.files.sources import Source
 from gprm_jax.storage.files import as_path
 
 

@@ -13,13 +13,13 @@ from fake_endpoint import serving
 from support import Scripted, shared
 
 from gprm_jax import GprmError, InputError, Judge, Judgment, Reward
-from gprm_jax.evaluate.search.grader import Grader
 from gprm_jax.generate.generator import TooLong
-from gprm_jax.judge.chat_markup import read_prompt, without_ending
+from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.completions import read_attempts
 from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.text.chat_markup import read_prompt, without_ending
 
 FITTING = 4
 

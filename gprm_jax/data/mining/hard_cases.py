@@ -15,8 +15,8 @@ from gprm_jax.data.teacher.teacher import Teacher
 from gprm_jax.errors import InputError
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
-from gprm_jax.judge.trace import Trace, trained_steps
 from gprm_jax.seeds import derive_seed
+from gprm_jax.text.trace import Trace, trained_steps
 
 
 def latest_cases(traces: Iterable[Trace], count: int, seed: int, funnel: Funnel) -> list[Record]:

@@ -8,7 +8,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Completion, LocalGenerator
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.protocol.protocol import Protocol, opens_thought
-from gprm_jax.judge.trace import Trace
+from gprm_jax.text.trace import Trace
 
 
 @dataclass(frozen=True)

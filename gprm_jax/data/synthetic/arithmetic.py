@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from gprm_jax.judge.trace import Trace
+from gprm_jax.text.trace import Trace
 
 Style = Literal["gprm", "r-prm"]
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
-from gprm_jax.data.files.columns import Fields, NamedRow
-from gprm_jax.data.layouts.detection import gsm8k_steps
 from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped
 from gprm_jax.data.synthetic.calculations import (
@@ -20,7 +18,9 @@ from gprm_jax.data.synthetic.calculations import (
 )
 from gprm_jax.data.synthetic.gsm8k_analyses import answer_analysis, calculation_analysis
 from gprm_jax.errors import InputError
-from gprm_jax.judge.trace import Trace
+from gprm_jax.read.files.columns import Fields, NamedRow
+from gprm_jax.read.layouts.detection import gsm8k_steps
+from gprm_jax.text.trace import Trace
 
 # The share of each kind of error, in eighths, following GPRM's published 4 : 2 : 1 : 1 mix.
 KINDS = {"inconsistency": 4, "calculation": 2, "goal drift": 1, "logic": 1}

@@ -8,8 +8,8 @@ from dataclasses import replace
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.teacher.teacher import Teacher
 from gprm_jax.generate.tasks import Task, together
-from gprm_jax.judge.trace import Trace, trained_steps
 from gprm_jax.seeds import derive_seed
+from gprm_jax.text.trace import Trace, trained_steps
 
 Feature = tuple[str, int]  # its name and its value
 

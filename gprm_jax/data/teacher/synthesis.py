@@ -15,8 +15,8 @@ from gprm_jax.data.stats import Dropped
 from gprm_jax.data.teacher.estimate import Estimate, tokens_in
 from gprm_jax.data.teacher.teacher import ErrorKind, Teacher
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.trace import Trace
 from gprm_jax.seeds import derive_seed
+from gprm_jax.text.trace import Trace
 
 SAMPLES_PER_SOLUTION = 2
 

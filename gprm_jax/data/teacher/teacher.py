@@ -12,10 +12,10 @@ from gprm_jax.generate.generator import Completion, Request
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.protocol.markers import END_THINK, find_verdict
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
+from gprm_jax.text.trace import Trace
 
 T = TypeVar("T")
 

@@ -5,10 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from gprm_jax.data.files.formats import file_rows
-from gprm_jax.data.files.row import Row
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.layouts.chats import BUDGET, Trajectory
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
 from gprm_jax.evaluate.benchmarks.predictions import Prediction
@@ -18,9 +14,13 @@ from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.scoring import EndpointFailed
-from gprm_jax.judge.trace import Trace
+from gprm_jax.read.files.formats import file_rows
+from gprm_jax.read.files.row import Row
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.layouts.chats import BUDGET, Trajectory
 from gprm_jax.storage.files import Path, entries
 from gprm_jax.storage.results import Result
+from gprm_jax.text.trace import Trace
 
 MODULES = {
     "memory": "it recalled or summarised the past wrongly",

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gprm_jax.data.files.sources import Source
 from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.breakdown import Judged
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
-from gprm_jax.judge.trace import Trace
+from gprm_jax.read.files.sources import Source
 from gprm_jax.storage.results import Result
+from gprm_jax.text.trace import Trace
 
 Totals = Mapping[str, Sequence[float]]  # each subset's summed counts
 Scores = dict[str, float]

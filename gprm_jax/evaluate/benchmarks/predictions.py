@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gprm_jax.console import warn
-from gprm_jax.data.files.row import Row
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, StepJudgment
+from gprm_jax.read.files.row import Row
 from gprm_jax.storage.results import INPUT_HASH
 
 _LATEST_STEP = 1_000_000

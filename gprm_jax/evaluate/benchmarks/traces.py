@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gprm_jax.console import warn
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import read_traces
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals
 from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.first_error import Counts
-from gprm_jax.judge.trace import is_scorable
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_traces
+from gprm_jax.text.trace import is_scorable
 
 
 class Traces(Benchmark):

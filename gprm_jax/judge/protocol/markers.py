@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-THINK, END_THINK = "<think>", "</think>"
+from gprm_jax.text.thoughts import END_THINK, THINK, ends_in_thought
 
 # This matches control tokens of any model, so that a text is escaped alike for every tokenizer.
 _CONTROL_TOKENS = rf"<\|\w+\|>|{THINK}|{END_THINK}"
@@ -81,11 +81,6 @@ def find_first_error(text: str, in_thought: bool = False) -> int | None:
     _, box, rest = text[after_thought(text, in_thought) :].rpartition("\\boxed{")
     number = re.match(r"\s*([-−]?[0-9]{1,9})\s*\}", rest) if box else None
     return int(number[1].replace("−", "-")) if number else None
-
-
-def ends_in_thought(text: str) -> bool:
-    """Return whether `text` ends inside an unclosed `<think>` block."""
-    return text.rfind(THINK) > text.rfind(END_THINK)
 
 
 def make_inert(text: str, wording: Wording, added_tokens: tuple[str, ...]) -> str:

@@ -12,13 +12,13 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_serializer, mod
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Completion, Request
 from gprm_jax.judge.protocol import markers
-from gprm_jax.judge.thoughts import without_thought
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.io.stored import PROTOCOL_FILE, StoredModel
 from gprm_jax.model.memo import Memo
 from gprm_jax.model.tokenizer import PREFILL, RAW, ChatTokenizer, Message
 from gprm_jax.settings import Settings
 from gprm_jax.storage.files import read_versioned, versioned_json
+from gprm_jax.text.thoughts import without_thought
+from gprm_jax.text.trace import Trace
 
 # The default parts of an analysis: the `Protocol` field that turns each on -> (heading, question).
 ANALYSES = {

@@ -8,28 +8,28 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from gprm_jax.console import progress, say, warn
-from gprm_jax.data.files.columns import Fields, NamedRow
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.layouts.detection import traces_in
 from gprm_jax.data.overlap import Overlap
-from gprm_jax.data.readers import UNREADABLE, BadRow, Layout, read_rows
 from gprm_jax.data.stats import Dropped, Funnel, show_funnel
 from gprm_jax.data.teacher import annotation, synthesis
 from gprm_jax.data.teacher.estimate import Estimate
 from gprm_jax.data.teacher.teacher import CALL_FAILED, Teacher
 from gprm_jax.errors import GprmError, InputError
-from gprm_jax.evaluate.search.answers import final_answer
-from gprm_jax.evaluate.search.grader import Grader
-from gprm_jax.evaluate.search.rows import gold_text
 from gprm_jax.generate.generator import Usage
 from gprm_jax.generate.load import Model, SizesRecord, added_tokens, open_model, start
 from gprm_jax.generate.tasks import Task, run_tasks
+from gprm_jax.grade.answers import final_answer
+from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import protocol_for
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.data.output import TraceOutput
+from gprm_jax.read.files.columns import Fields, NamedRow
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.layouts.detection import traces_in
+from gprm_jax.read.readers import UNREADABLE, BadRow, Layout, read_rows
+from gprm_jax.read.rows import gold_text
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import as_path
+from gprm_jax.text.trace import Trace
 
 T = TypeVar("T")
 Report = dict[str, Any]

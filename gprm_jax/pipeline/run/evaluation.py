@@ -5,17 +5,17 @@ from itertools import islice
 
 from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import Dataset
-from gprm_jax.data.files.sources import Source
-from gprm_jax.data.readers import read_traces
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings
 from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
 from gprm_jax.evaluate.sampling import balanced_sample
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace, is_scorable
 from gprm_jax.pipeline.run.folder import Summary
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import Path
+from gprm_jax.text.trace import Trace, is_scorable
 
 _FEWEST_OF_A_KIND = 5
 _FITTED = "fitted"  # the name of the last model, when it judges at its fitted threshold

@@ -10,7 +10,6 @@ from typing import Any
 
 from gprm_jax import hosts, watchdog
 from gprm_jax.errors import GprmError, InputError, explain, summarise
-from gprm_jax.judge.trace import Trace
 from gprm_jax.pipeline.run.folder import GIVEN_TRACES, RunFolder
 from gprm_jax.pipeline.run.run import run_stages
 from gprm_jax.recipe import Recipe, load_recipe
@@ -24,6 +23,7 @@ from gprm_jax.storage.files import (
     versioned_json,
 )
 from gprm_jax.storage.scratch import scratch_folder
+from gprm_jax.text.trace import Trace
 from gprm_jax.train.grpo import FROM_PYTHON, RewardFunction
 
 Traces = Iterable[Trace | Mapping[str, Any]] | PathLike

@@ -7,8 +7,8 @@ from rich.table import Table
 from gprm_jax.console import output, print_whole, score_table
 from gprm_jax.evaluate.breakdown_view import after_flag_remark, show_breakdown
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.judge.trace import Trace
 from gprm_jax.pipeline.run.threshold import describe_threshold
+from gprm_jax.text.trace import Trace
 
 _NAMES = {
     "untrained": "untrained",

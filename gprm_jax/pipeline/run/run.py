@@ -16,10 +16,8 @@ from gprm_jax.data.datasets import (
     labelled_steps,
     write_dataset,
 )
-from gprm_jax.data.files.sources import Source
 from gprm_jax.data.mining.mining import hard_steps, preference_pairs
 from gprm_jax.data.preparation import prepare
-from gprm_jax.data.readers import read_traces
 from gprm_jax.data.stats import Funnel, show_funnel
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.engine import Engine
@@ -39,6 +37,8 @@ from gprm_jax.pipeline.run.threshold import (
 )
 from gprm_jax.pipeline.run.training import Training, start_from_scratch
 from gprm_jax.pipeline.run.validation import validation_solutions
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_traces
 from gprm_jax.recipe import STAGES, Recipe, Stage
 from gprm_jax.storage.checkpoints import DamagedCheckpoint
 from gprm_jax.storage.files import Path, read_versioned, write_versioned

@@ -10,12 +10,12 @@ from gprm_jax.evaluate.held_out import judge_held_out
 from gprm_jax.evaluate.threshold import FEWEST_OF_A_KIND, ThresholdCurve
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.run.folder import Summary
 from gprm_jax.pipeline.run.validation import validation_solutions
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
+from gprm_jax.text.trace import Trace
 
 _LEAST_GAIN = 1.0  # the points of validation F1 that make another threshold worth having
 _JUDGING = EvaluationSettings(chunk_size=128)

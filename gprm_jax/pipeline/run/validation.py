@@ -13,8 +13,8 @@ from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.judge.choice import judging_for
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.trace import Trace
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine
 from gprm_jax.train.loop import Validation

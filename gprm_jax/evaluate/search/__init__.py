@@ -1,1 +1,0 @@
-"""Test-time search: a policy model proposes solutions, and the judge picks among them."""

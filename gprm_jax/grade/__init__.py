@@ -1,0 +1,1 @@
+"""Finding a solution's final answer, and deciding whether it equals the gold answer."""

@@ -1,0 +1,140 @@
+"""Finding the final answer in a solution's text."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from gprm_jax.grade.boxes import last_boxed
+from gprm_jax.grade.units import CHANGES_THE_VALUE
+from gprm_jax.text.thoughts import without_thought
+
+_LONGEST_STATEMENT = 1000  # characters
+_MOST_STATEMENTS = 10  # a model that is stuck may write "Answer:" thousands of times
+
+_ANNOUNCEMENT = re.compile(
+    r"""(?: (?-i:^A:)
+        # GSM8K's mark differs from a Markdown heading by a bare number, or by ending the text.
+        | \#\#\#\# (?= \ *+[-$]?\d[\d,./]*+(?<!\.)\ *+\r?$ | (?!\ (?:step|case)\b).{0,500}+\s*+\Z )
+        | (?<!\bif\ the\ ) (?<!\bif\ the\ final\ ) \b(?:final\ )?answers?
+          (?:\ to\ (?:the|this|your)\ (?:question|problem))? \**+
+          \ (?:is|are|(?:would|should|must|will)\ be)\b \**+ :?+
+        | (?: (?-i:\bAnswer|\bANSWER) | \bfinal\ answer | \b(?:so|thus|hence),?\ the\ answer )
+          s? \**+ \ ? (?: [:：=] | [-–—](?=\ ) )
+        | ^[\#*_>\ -]*+ (?:final\ )?answers? [*_\ ]*+ (?:[:：]|\r?$)  # a heading or a label
+        | <(?:final_)?answer> | "(?:final_)?answer": | <\|begin_of_box\|>
+        | 答案(?:[是为][:：]?|[:：])
+        )
+        (?: [*_]++(?=\s) | \ ?\} )?  # the end of the announcement's bold type
+        \s*+
+        (?: (?<=\n) (?: [-*>]\ | 1\.\ (?=\w) | ```\w*\n ) )?  # a bullet, a quotation or a fence
+    """,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_FILLER = re.compile(
+    r"(?:[,\s✅]|(?:therefore|thus|then|indeed|simply|just|exactly|approximately|about|option)\b)*+"
+)
+# These words follow "the answer is" where a solution checks an answer instead of giving one.
+_REMARK = re.compile(
+    r"(?:(?:in)?correct|wrong|verified|confirmed|consistent|reasonable|unique|possible"
+    r"|not(?= \W*\d))\b"
+)
+_MARKED = re.compile(
+    r"""\*\*(?=\S)(.+?)\*\* | __(.+?)__ | `([^`\n]+)` | "([^"\n]+)"
+      | \$\$(.+?)\$\$ | \\\((.+?)\\\) | \\\[(.+?)\\\]
+      | (?<!\\)\$([^$\n]+)(?<!\\)\$(?!\d)  # a dollar sign before a digit starts a second price""",
+    re.DOTALL | re.VERBOSE,
+)
+_MASK = "\0"
+_SENTENCE_END = re.compile(
+    r"""(?<!\.[a-z]) \.\**(?:\s|$) | [。\n]  # the last dot of "p.m." ends nothing
+      | (?<=[a-z\0]) !(?:\s|$)  # after a digit it is a factorial
+      | </\w*answer> | <\| | ,\ ?\0++:  # a closing tag, a special token or JSON's next key""",
+    re.VERBOSE,
+)
+_REASON = re.compile(
+    r"[,;:]? (?:as|because|since|which|so|when|where|after|i\.e\.)[ ,]|(?<=\d) \([a-z]{2,} |，"
+    r"|, and [a-z]{2,} "
+)
+_STARTS_WITH_VALUE = re.compile(r"[-$\\]*[\d\0]")
+_NEXT_CLAUSE = re.compile(r"(?:[,;]| [-–—]) (?!or |and )(?:a )?[A-Za-z]{3,}\b")
+# A number with all that is written on to it, as in "2π" or "5!", and any lone letter after it.
+_NUMBER = re.compile(r"(?<![^\s\0])[^\s\0\d]*+\d[^\s\0]*+(?: [b-zB-HJ-Z](?![^\s,]))?")
+_NUMBER_ENDING = re.compile(r"(?:(?<=\d)(?:st|nd|rd|th)|-[a-z-]{3,})?[,;:]?$")  # 5th, 5-sided
+# These are Greek letters, fractions and mathematical signs other than ≈.
+_SIGN = r"[<>±×÷¼-¾\u0370-\u03ff\u2150-\u215e\u2200-\u2247\u2249-\u22ff]"
+_SIGN_AT_A_MARK = re.compile(rf"{_SIGN}=? ?\0|(?<!\w)-\0|\0 ?{_SIGN}|\0[a-z²³]\b|\0\^")
+_WORD = re.compile(r"(?<![\\\w])[A-Za-z]{2,}\b")
+_OPERATOR = re.compile(rf"[\\^=+]|{_SIGN}|(?<!\S)[-–*/](?!\S)")
+_QUALIFIER = re.compile(rf"\b(?:{CHANGES_THE_VALUE}|twice\b|below zero)|n't", re.IGNORECASE)
+_VALUE = re.compile(
+    rf"""[\d\\^=+] | {_SIGN} | ^\(?[A-Za-z](?:[).,]|$)  # maths, a variable or a choice
+      | ^(?i:yes|no|none|true|false|zero|impossible|undefined|infinit\w+)\b""",
+    re.VERBOSE,
+)
+
+
+def final_answer(solution: str, pattern: str | None = None) -> str | None:
+    """Return the boxed answer outside a solution's thought, or else its stated answer, or None.
+
+    A stated answer follows words such as "the answer is"; a bare number does not count. With
+    `pattern`, the answer is instead its last match, or that match's last group.
+    """
+    # A pattern that names the thought's tags needs them in the text.
+    names_tags = re.search("think|thought", pattern or "", re.IGNORECASE)
+    text = solution if names_tags else without_thought(solution)
+    if pattern:
+        matches = list(re.finditer(pattern, text))
+        return matches[-1][matches[-1].lastindex or 0] if matches else None
+    if boxed := last_boxed(text):
+        return boxed
+    # Mere words, as in "This answer is an integer", count only if no statement holds a value.
+    in_words = None
+    for announcement, statement in islice(_statements(text), _MOST_STATEMENTS):
+        if answer := _without_prose(_first_clause(statement)):
+            if _VALUE.search(answer) or "final" in announcement.lower():
+                return answer
+            in_words = in_words or answer
+    return in_words
+
+
+def _statements(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each announcement of an answer with the text after it, starting with the last."""
+    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
+        statement = text[announcement.end() : announcement.end() + _LONGEST_STATEMENT]
+        statement = _FILLER.sub("", statement, count=1)
+        if not _REMARK.match(statement):
+            yield announcement[0], statement
+
+
+def _first_clause(statement: str) -> str:
+    """Return `statement` up to the end of its first sentence, or to a comment on the answer."""
+    masked = _REASON.split(_SENTENCE_END.split(_masked(statement))[0])[0]
+    if _STARTS_WITH_VALUE.match(masked):
+        masked = _NEXT_CLAUSE.split(masked)[0]
+    clause, rest = statement[: len(masked)], statement[len(masked) :]
+    if clause.rstrip("* \r").endswith(":"):  # it leads up to the answer on the next line
+        return _first_clause(rest.lstrip())
+    if clause.count("}") > clause.count("{"):  # the answer is the last field of a JSON object
+        return clause.rstrip("} ")
+    return clause
+
+
+def _without_prose(clause: str) -> str:
+    """Return the one marked text or the one number in `clause`, or else the whole clause."""
+    masked = _masked(clause)
+    marked = [match[match.lastindex or 0] for match in _MARKED.finditer(clause)]
+    numbers, is_prose = _NUMBER.findall(masked), len(_WORD.findall(masked)) > 1
+    has_sign_outside = masked.strip(f"{_MASK}* ") in ("%", "\\%", "-")
+    has_operator = _OPERATOR.search(_NUMBER.sub("", masked))
+    if not (_QUALIFIER.search(masked) or _SIGN_AT_A_MARK.search(masked) or has_sign_outside):
+        if len(marked) == 1 and (not numbers or (is_prose and masked.startswith(_MASK))):
+            clause = marked[0]
+        elif len(numbers) == 1 and is_prose and not (marked or has_operator):
+            clause = _NUMBER_ENDING.sub("", numbers[0])
+    # Stars at the ends are what is left of bold type, except in a power such as z^*.
+    return re.sub(r"^\*+|(?<!\^)\*+$", "", clause.strip().rstrip(".")).strip()
+
+
+def _masked(text: str) -> str:
+    """Return `text` with its maths, bold type and quotations hidden, so that none is cut."""
+    return _MARKED.sub(lambda match: _MASK * len(match[0]), text)

@@ -1,0 +1,1 @@
+"""Reading users' rows: where they are, their file formats, their columns and their layouts."""

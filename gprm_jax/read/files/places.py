@@ -1,0 +1,224 @@
+"""Finding the files that a name stands for: a file, folder, glob, TFDS dataset or hub id."""
+
+import operator
+import os
+import pathlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
+from functools import cache, cached_property
+
+import huggingface_hub
+from fsspec.utils import glob_translate
+
+from gprm_jax.console import say
+from gprm_jax.errors import InputError
+from gprm_jax.read.files.row import Row
+from gprm_jax.storage.files import (
+    Path,
+    PathLike,
+    as_path,
+    entries,
+    file_digest,
+    is_remote,
+    sampled_bytes,
+)
+from gprm_jax.storage.hub import asking_hub, is_hub_id
+from gprm_jax.storage.scratch import scratch_folder
+
+_DATA_FILE = re.compile(r"(?<!\.meta)\.(jsonl?|parquet|[ct]sv)(\.gz)?$", re.IGNORECASE)
+_TRAINING_FILE = re.compile(r"(^|[/_])train([-.][^/]*|/.*)$")
+_TFDS_MARKER = "dataset_info.json"
+_GLOB = re.compile(r"((?:[^*?\[]*/)?)([^/]*[*?\[].*)")  # a folder, and a pattern below it
+_DEEPEST = 16  # levels of subfolders
+
+# Short names for public datasets, each with its hub repository and the files to read.
+ON_THE_HUB = {
+    "gsm8k": "openai/gsm8k:main/train-*",
+    "openmathinstruct-2": "nvidia/OpenMathInstruct-2:data/train-*",
+    "processbench": "Qwen/ProcessBench:*.json",
+    "prmbench": "hitsmy/PRMBench_Preview:prmbench_preview.jsonl",
+}
+
+
+class Place:
+    """One name of some data, written as `WHERE`, `WHERE:WHICH` or a glob.
+
+    WHERE is a file, a folder, a Hugging Face dataset's id, a key of `ON_THE_HUB`, or `-` for
+    standard input. WHICH is a glob pattern of file names, or a TFDS split.
+    """
+
+    def __init__(self, name: PathLike) -> None:
+        self.name = where = os.fspath(name)
+        self._which = ""
+        if where == "-" or pathlib.Path(where).is_fifo():
+            where = _spooled(where)
+            self.name = f"standard input ({file_digest(Path(where))[:8]})"
+        if where in ON_THE_HUB and not os.path.exists(where):
+            where = ON_THE_HUB[where]
+        if (match := re.fullmatch(r"(.+?):(?!//)(.+)", where)) and not os.path.exists(where):
+            where, self._which = match.groups()
+        elif (match := _GLOB.fullmatch(where)) and not os.path.exists(os.path.expanduser(where)):
+            where, self._which = match[1] or ".", match[2]
+        self.path, self._repository = as_path(where), None
+        if not self.path.exists():
+            if not is_hub_id(where) or _DATA_FILE.search(where):
+                raise InputError(f"{self.path} does not exist.")
+            self._repository = where
+
+    @property
+    def short_name(self) -> str:
+        """The hub id or base name, for shared records that should not reveal local paths."""
+        return self._repository or self.path.name
+
+    def refuse_as_output(self, out: Path) -> None:
+        """Raise InputError if writing `out` would overwrite this source or add a file to it.
+
+        Otherwise a rerun would read what the first run wrote.
+        """
+        if is_remote(self.path) != is_remote(out) or self._repository:
+            return
+        is_same = operator.eq if is_remote(out) else os.path.samefile
+        if out.exists() and is_same(out, self.path):
+            raise InputError(f"--out is the input file, {out}. Choose another.")
+        if not self.path.is_dir():
+            return
+        name = os.path.relpath(os.path.realpath(out), os.path.realpath(self.path))
+        if self._is_data(name) and self._selects(name) and ("/" not in name or self._is_nested):
+            raise InputError(f"--out would become part of the input folder, {self.path}.")
+
+    def identity(self) -> list[bytes] | None:
+        """Return what identifies a hub or TFDS dataset without reading it whole, or else None."""
+        if self._repository:
+            return [repr(self._on_hub).encode()]
+        if not self.is_tfds:
+            return None
+        files = (file for file in entries(self.path) if not file.is_dir())
+        return [self._which.encode(), *map(sampled_bytes, files)]
+
+    def files(self) -> Iterator[tuple[str, Path]]:
+        """Yield each data file's short name and path, downloading a hub file when it is reached."""
+        if self._repository:
+            revision, names = self._on_hub
+            for name in names:
+                with asking_hub(self._repository):
+                    file = huggingface_hub.hf_hub_download(
+                        self._repository, name, repo_type="dataset", revision=revision
+                    )
+                yield name, Path(file)
+        elif self.path.is_dir():
+            yield from ((name, self.path / name) for name in self._in_folder)
+        else:
+            yield self.path.name, self.path
+
+    @cached_property
+    def _in_folder(self) -> list[str]:
+        """The names of the folder's files to read, listed once so that every pass agrees."""
+        if not self._which:
+            return self._matching(list(self._topmost_data(self.path, _DEEPEST)))
+        depth = _DEEPEST if "**" in self._which else self._which.count("/")
+        names = list(_names_below(self.path, depth))
+        return self._matching(list(filter(self._selects, names)) if depth else names)
+
+    def _topmost_data(self, folder: Path, depth: int) -> Iterator[str]:
+        """Yield a folder's data files or, if it has none, those of its subfolders in the same way.
+
+        Beside a publisher's data files, subfolders tend to hold other things, such as predictions.
+        """
+        names, folders = list(filter(self._is_data, _names_below(folder, 0))), _subfolders(folder)
+        if names and folders:
+            say(
+                f"The subfolders of {folder} ({', '.join(f.name for f in folders[:8])}) are not "
+                f"read. To read them too, give '{self.name}:**'."
+            )
+        yield from names
+        for below in folders if depth and not names else ():
+            yield from (f"{below.name}/{name}" for name in self._topmost_data(below, depth - 1))
+
+    @cached_property
+    def _is_nested(self) -> bool:
+        """Whether subfolders are read, as the pattern says or as the folder has no data itself."""
+        if self._which:
+            return "/" in self._which or "**" in self._which
+        return not any(map(self._is_data, _names_below(self.path, 0)))
+
+    def _selects(self, name: str) -> bool:
+        """Return whether the pattern matches a path below the folder; only `**` spans folders."""
+        if not self._which:
+            return True
+        try:
+            return bool(re.match(glob_translate(self._which), name))
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}.") from None
+
+    @staticmethod
+    def _is_data(name: str) -> bool:
+        return bool(_DATA_FILE.search(name)) and not name.startswith(".")
+
+    def _matching(self, names: Sequence[str]) -> list[str]:
+        data = list(filter(self._is_data, names))
+        # A CSV or TSV file beside JSON or Parquet files is usually a copy of them, or statistics.
+        if not self._which:
+            data = [name for name in data if not re.search(r"(?i)sv(\.gz)?$", name)] or data
+        # On the hub, `*` also matches across folders.
+        found = (n for n in data if self._selects(n) or fnmatch(n, self._which))
+        if chosen := sorted(found):
+            return chosen
+        others = f" It has: {', '.join(data[:8])}." if data else ""
+        raise InputError(f"{self.name} names no JSON, CSV or Parquet file.{others}")
+
+    @cached_property
+    def _on_hub(self) -> tuple[str | None, list[str]]:
+        """The hub dataset's revision, and the names of the files to read.
+
+        Without a pattern, these are the training split's files or, if it has none, all files.
+        """
+        assert self._repository
+        with asking_hub(self._repository):
+            info = huggingface_hub.dataset_info(self._repository)
+        names = self._matching([sibling.rfilename for sibling in info.siblings or ()])
+        if not self._which:
+            names = list(filter(_TRAINING_FILE.search, names)) or names
+            if len(folders := sorted({os.path.dirname(name) for name in names})) > 1:
+                raise InputError(
+                    f"{self.name} has several parts ({', '.join(folders[:8])}). "
+                    f"Name the files, as in {self.name}:{names[0]}."
+                )
+        return info.sha, names
+
+    @property
+    def is_tfds(self) -> bool:
+        return not self._repository and (self.path / _TFDS_MARKER).exists()
+
+    def tfds_rows(self) -> Iterator[Row]:
+        """Yield the records of the TFDS dataset's split."""
+        from gprm_jax.data.datasets import tfds_rows  # TFDS is slow to import
+
+        for number, value in enumerate(tfds_rows(self.path, self._which or "train"), start=1):
+            yield Row(f"{self.path.name}, record {number}", value)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Return a folder's subfolders, except hidden ones and the data commands' own caches."""
+    return [e for e in entries(folder) if not re.search(r"^\.|\.work$", e.name) and e.is_dir()]
+
+
+def _names_below(folder: Path, depth: int) -> Iterator[str]:
+    """Yield the relative path of each visible file, down to `depth` levels of subfolders."""
+    yield from (e.name for e in entries(folder) if not (e.name.startswith(".") or e.is_dir()))
+    for below in _subfolders(folder) if depth else ():
+        yield from (f"{below.name}/{name}" for name in _names_below(below, depth - 1))
+
+
+@cache
+def _spooled(pipe: str) -> str:
+    """Copy a pipe to a temporary file, and return the file's path.
+
+    A pipe can be read only once, but the input is checked and counted before it is used.
+    """
+    copy = os.path.join(tempfile.mkdtemp(dir=scratch_folder()), "input")
+    with open(os.dup(0) if pipe == "-" else pipe, "rb") as source, open(copy, "wb") as target:
+        shutil.copyfileobj(source, target)
+    return copy

@@ -1,0 +1,201 @@
+"""Turning a row's chat into a trace: its problem, its steps within a length limit, its labels."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from gprm_jax.errors import InputError
+from gprm_jax.read.files.cells import listed
+from gprm_jax.read.layouts.chat_labels import has_one_label, rated_fields, turn_labels
+from gprm_jax.text.chat import SYSTEM_COLUMNS, TOOLS_COLUMNS, Conversation, Passage, Turn
+from gprm_jax.text.chat_parts import is_item, is_message
+from gprm_jax.text.thoughts import without_thought
+from gprm_jax.text.trace import Trace
+
+BUDGET = 80_000  # characters in a trace, which is under 32,000 tokens of English or JSON
+CHAT_COLUMNS = (*SYSTEM_COLUMNS, *TOOLS_COLUMNS, "labels", "label", "step_labels")
+
+_OWN = ("text", "call")  # the kinds of passage that the assistant wrote
+_OBSERVATION_SHARE = 20  # an observation of AgentErrorBench gets one part in this many of a budget
+_OBSERVATION = re.compile(r"current observation(?: is)?:", re.IGNORECASE)
+_INSTRUCTIONS = re.compile(r"\n(Available Tools:|Your admissible actions|Now it's your turn)")
+
+
+def is_chat(value: object) -> bool:
+    """Return whether `value` is a chat: a list of messages, a text that holds one, or a message."""
+    try:
+        entries = _entries(value)
+    except InputError:
+        return False
+    if isinstance(entries, dict):
+        return is_message(entries)
+    if not (isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries)):
+        return False
+    return any(map(is_message, entries)) or all(map(is_item, entries))
+
+
+def chat_fields(
+    messages: Any,
+    row: Mapping[str, Any],
+    *,
+    problem: str | None,
+    max_characters: int,
+    notes: Counter[str],
+    drop_thoughts: bool = False,
+) -> dict[str, Any]:
+    """Return the `problem`, the `steps` and perhaps the `labels` of a row's chat.
+
+    An agent's turns are a list of steps, cut to `max_characters`. A single answer is one text for
+    the caller to split, unless the row has exactly one label. `problem` is the problem if a column
+    gives it. Cuts, and parts that are not understood, are counted in `notes`.
+    """
+    chat = Conversation.read(_entries(messages), notes)
+    if not chat.turns:
+        others = dict.fromkeys(p.heading.rstrip(": ") for p in chat.opening if p.kind == "other")
+        hint = f" These roles are not known: {', '.join(others):.200}." if others else ""
+        raise InputError(f"the chat needs a task, and then an assistant's turn.{hint}")
+    if rated := rated_fields(chat, problem):
+        return rated
+    task = chat.task(notes, problem, row)
+    if not task:
+        raise InputError(
+            "the chat needs a task before the assistant's first turn. "
+            "If a column holds it, name that with --problem-column."
+        )
+    labels = turn_labels(row, chat.turns)
+    fields = {} if labels is None else {"labels": labels}
+    is_one_step = len(labels) == 1 if labels is not None else has_one_label(row)
+    if not is_one_step and (answer := chat.answer(notes)) is not None:
+        return fields | {"problem": task, "steps": answer}
+    trajectory = Trajectory(task, chat.turns)
+    if _repeats_its_history(chat):
+        trajectory = trajectory.without_repeats()
+        notes["chats from which AgentErrorBench's repeated task and history were removed"] += 1
+    if drop_thoughts:
+        trajectory = replace(trajectory, turns=tuple(map(_without_thoughts, trajectory.turns)))
+    task, steps = trajectory.shortened(max_characters, notes)
+    return fields | {"problem": task, "steps": steps}
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """An agent's task and its turns, each with its results (tool outputs or observations)."""
+
+    task: str
+    turns: tuple[Turn, ...]
+    has_observations: bool = False  # whether its results are AgentErrorBench's observations
+
+    @classmethod
+    def from_messages(cls, messages: Any, notes: Counter[str] | None = None) -> Self:
+        """Read a chat of AgentErrorBench, keeping only what is new in each user's message."""
+        notes = Counter() if notes is None else notes
+        chat = Conversation.read(messages, notes)
+        if not ((task := chat.task(notes)) and chat.turns):
+            raise InputError("'messages' needs a task, and then an assistant's turn.")
+        return cls(task, chat.turns).without_repeats()
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The text of every result, in order."""
+        return tuple(p.text for turn in self.turns for p in turn.passages if p.kind == "result")
+
+    def without_repeats(self) -> Self:
+        """Return the trajectory with each user's message reduced to its new observation."""
+        seen, turns = set(self.task.splitlines()), []
+        for turn in self.turns:
+            seen.update(turn.said.splitlines())
+            passages = []
+            for passage in turn.passages:
+                if passage.kind != "user":
+                    passages.append(passage)
+                elif new := _whats_new(passage.text, seen):
+                    passages.append(Passage("result", new, "Result: "))
+            turns.append(replace(turn, passages=tuple(passages)))
+        return replace(self, turns=tuple(turns), has_observations=True)
+
+    def trace(self, name: str, budget: int = BUDGET, notes: Counter[str] | None = None) -> Trace:
+        """Return a trace with one step for each turn, shortened to `budget` characters."""
+        task, steps = self.shortened(budget, Counter() if notes is None else notes)
+        return Trace(task, steps, id=name)
+
+    def shortened(self, budget: int, notes: Counter[str]) -> tuple[str, list[str]]:
+        """Return the task and the text of each turn, in `budget` characters together.
+
+        No step is dropped: the middles of the longest texts are cut out until everything fits.
+        A result may keep half as much as the agent's own text, and the task twice as much. Each
+        cut is counted in `notes`.
+        """
+        longest = max(budget, BUDGET) // _OBSERVATION_SHARE if self.has_observations else budget
+
+        def clipped(passage: Passage, most: int) -> Passage:
+            limit = most if passage.kind in _OWN else min(most // 2, longest)
+            return passage._replace(text=_clip(passage.text, limit))
+
+        def texts(most: int) -> list[str]:
+            turns = (Turn(tuple(clipped(p, most) for p in t.passages), ()) for t in self.turns)
+            return [_clip(self.task, 2 * most), *(turn.text for turn in turns)]
+
+        def size(most: int) -> int:
+            return sum(map(len, texts(most)))
+
+        most = 2 * budget
+        if size(most) > budget:
+            most = max(bisect_right(range(most), budget, key=size) - 1, 1)
+        task, *steps = texts(most)
+        cuts = sum(clipped(p, most) != p for turn in self.turns for p in turn.passages)
+        cuts += task != self.task
+        if cuts:
+            notes[f"texts whose middle was cut out (--max-characters is {budget:,})"] += cuts
+        return task, steps
+
+
+def _entries(value: object) -> object:
+    """Return the list that a text holds, or else `value` itself."""
+    return listed(value.strip()) if isinstance(value, str) else value
+
+
+def _without_thoughts(turn: Turn) -> Turn:
+    """Return a turn without the assistant's thoughts. A result may quote the tags, and is kept."""
+    passages = (
+        p._replace(text=without_thought(p.text).strip()) if p.kind == "text" else p
+        for p in turn.passages
+    )
+    return replace(turn, passages=tuple(p for p in passages if p.heading or p.text))
+
+
+def _repeats_its_history(chat: Conversation) -> bool:
+    """Return whether the user's messages follow AgentErrorBench's template.
+
+    That restates the task or the history, marks the current observation, and ends in instructions.
+    """
+    task = {line for passage in chat.opening for line in passage.text.splitlines() if line.strip()}
+    for text in (p.text for turn in chat.turns for p in turn.passages if p.kind == "user"):
+        if (mark := _OBSERVATION.search(text)) and _INSTRUCTIONS.search(text, mark.end()):
+            before = text[: mark.start()]
+            if "Prior to this step" in before or not task.isdisjoint(before.splitlines()):
+                return True
+    return False
+
+
+def _whats_new(text: str, seen: set[str]) -> str:
+    """Return the new part of an environment's message, which may repeat the task and history.
+
+    That part is the last marked observation or, if none is marked, the lines not in `seen`.
+    """
+    if marks := list(_OBSERVATION.finditer(text)):
+        return _INSTRUCTIONS.split(text[marks[-1].end() :])[0].strip()
+    return "\n".join(line for line in text.splitlines() if line not in seen).strip()
+
+
+def _clip(text: str, most: int) -> str:
+    """Shorten `text` to about `most` characters by replacing its middle with a note."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    clipped = (
+        f"{text[:half]} [… {len(text) - 2 * half} characters left out …] {text[len(text) - half :]}"
+    )
+    return clipped if len(clipped) < len(text) else text

@@ -1,0 +1,39 @@
+"""The settings that say how a user's rows are read, shared by the commands' flags and recipes."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from gprm_jax.read.files.columns import Columns
+from gprm_jax.text.splitting import Splitting
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+class ReadingSettings(Splitting):
+    """Where a row's fields are and how its solution is split. Each key is also a flag."""
+
+    problem_column: Name | list[Name] | None = None  # several are joined
+    steps_column: Name | None = None
+    solutions_column: Name | None = None
+    labels_column: Name | None = None
+    id_column: Name | None = None
+    max_characters: PositiveInt | None = None  # the length to which an agent's log is cut
+
+    @model_validator(mode="after")
+    def _check_one_solution_column(self) -> Self:
+        if self.steps_column and self.solutions_column:
+            raise ValueError("Give either a steps column or a solutions column.")
+        return self
+
+    def columns(self) -> Columns:
+        """Return these choices in the form that a `Source` takes."""
+        return Columns(
+            problem=self.problem_column,
+            steps=self.steps_column,
+            solutions=self.solutions_column,
+            labels=self.labels_column,
+            id=self.id_column,
+            splitting=Splitting(**self.model_dump(include=set(Splitting.model_fields))),
+            chat_characters=self.max_characters,
+        )

@@ -1,0 +1,81 @@
+"""Best-of-N: judge whole solutions, and keep the best."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gprm_jax.console import warn
+from gprm_jax.errors import InputError
+from gprm_jax.generate.tasks import Task, run_tasks, together
+from gprm_jax.judge.judge import Judge
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import StepJudgment
+from gprm_jax.search.candidates import MIXED_RANKING, Candidate, best_place, mixes_votes
+from gprm_jax.search.policy import Policy, continue_solution
+from gprm_jax.text.splitting import Splitting, split_steps
+from gprm_jax.text.trace import Trace, checked_problem, checked_steps
+
+
+def best_of_n(
+    judge: Judge,
+    problem: str,
+    solutions: Policy | Sequence[str | Sequence[str]],
+    *,
+    n: int = 8,
+    combine: str = "min",
+) -> list[Candidate]:
+    """Judge candidate solutions to `problem` and return them, best first.
+
+    `solutions` is a list of texts or of lists of steps, or a Policy from which `n` are sampled.
+    `combine` turns a solution's step scores into one score: "min", "product", "mean" or "last".
+    """
+    Candidate(()).score(combine)  # a mistyped name is refused before the work
+    checked_problem(problem)
+    if isinstance(solutions, Policy):
+        [candidates] = run_tasks(solutions.generator, [sample(solutions, problem, n)])
+    elif isinstance(solutions, str) or not solutions:
+        raise InputError("Give a Policy, or a list of solutions.")
+    else:
+        candidates = [
+            Candidate(checked_steps(each), written=each if isinstance(each, str) else None)
+            for each in solutions
+        ]
+    [left] = run_tasks(judge.judging.generator, [judge_all(judge.judging, problem, candidates)])
+    if left[0].mixed_ranking:
+        warn(MIXED_RANKING)
+    return [left.pop(best_place(left, combine)) for _ in candidates]
+
+
+def sample(
+    policy: Policy, problem: str, n: int, splitting: Splitting | None = None
+) -> Task[list[Candidate]]:
+    """Sample `n` whole solutions from the policy, and split each into steps."""
+    texts = yield from continue_solution(policy, problem, (), n)
+    return [Candidate(tuple(split_steps(text, splitting)), written=text) for text in texts]
+
+
+def judge_all(
+    judging: Judging, problem: str, candidates: Sequence[Candidate]
+) -> Task[list[Candidate]]:
+    """Judge every step of each candidate, and return the candidates with their judgments.
+
+    A candidate that is empty or too long stays unjudged, and so ranks last. If none can be judged,
+    InputError is raised.
+    """
+    errors: list[InputError] = []
+
+    def judged(steps: tuple[str, ...]) -> Task[tuple[StepJudgment, ...]]:
+        try:
+            return (yield from judging.solution(Trace(problem, steps))).steps
+        except InputError as error:
+            errors.append(error)
+            return ()
+
+    distinct = list(dict.fromkeys(candidate.steps for candidate in candidates))
+    found = dict(zip(distinct, (yield from together(list(map(judged, distinct)))), strict=True))
+    if len(errors) == len(distinct):
+        raise InputError(f"No solution could be judged. {errors[0]}")
+    is_mixed = mixes_votes(step for judgments in found.values() for step in judgments)
+    return [
+        replace(candidate, judgments=found[candidate.steps], mixed_ranking=is_mixed)
+        for candidate in candidates
+    ]

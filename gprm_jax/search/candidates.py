@@ -1,0 +1,59 @@
+"""Candidate solutions, and their ranking by the judge's step scores."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from gprm_jax.grade.answers import final_answer
+from gprm_jax.judge.judgment import StepJudgment, combined
+
+MIXED_RANKING = (
+    "shares of votes were ranked against probabilities, because the endpoint gave no usable "
+    "log-probabilities for some steps (see voted)."
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A solution, with the judgments of its steps if it could be judged."""
+
+    steps: tuple[str, ...]
+    judgments: tuple[StepJudgment, ...] = ()
+    # The text that was split into the steps, if any. Only it shows where a thought ends.
+    written: str | None = field(default=None, repr=False, compare=False)
+    # Whether it was picked in a ranking of shares of votes against probabilities.
+    mixed_ranking: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self.steps)
+
+    @property
+    def answer(self) -> str | None:
+        """The final answer: what is boxed outside the thought, or else what is stated there."""
+        return final_answer(self.written or self.text)
+
+    def score(self, combine: str = "min") -> float:
+        """Combine the steps' `p_correct` into one score, as `Judgment.score` does.
+
+        A solution that was not judged scores 0.
+        """
+        return combined([step.p_correct for step in self.judgments], combine)
+
+
+def mixes_votes(judgments: Iterable[StepJudgment]) -> bool:
+    """Return whether some of the scores are shares of votes while others are probabilities."""
+    return {judgment.voted for judgment in judgments} >= {True, False}
+
+
+def best_place(candidates: Sequence[Candidate], combine: str) -> int:
+    """Return the index of the candidate with the highest score.
+
+    Log-odds break ties between saturated probabilities, and after that the first candidate wins.
+    """
+
+    def rank(place: int) -> tuple[float, float]:
+        odds = [step.log_odds for step in candidates[place].judgments] or [-math.inf]
+        return candidates[place].score(combine), odds[-1] if combine == "last" else min(odds)
+
+    return max(range(len(candidates)), key=rank)

@@ -1,0 +1,1 @@
+"""Solutions as text: traces, their steps, thoughts and chats. Nothing here imports JAX."""
