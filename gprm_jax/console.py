@@ -1,19 +1,16 @@
 """Terminal output: results go to standard output, messages and progress bars to standard error."""
 
+import logging
 import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from gprm_jax import watchdog
+from gprm_jax.progress import Count
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_SECONDS_BETWEEN_LOG_LINES = 20
 
 
 def printable(text: str) -> str:
@@ -26,11 +23,6 @@ def say(message: str, style: str | None = None) -> None:
     Console(stderr=True).print(
         printable(message), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
     )
-
-
-def warn(message: str) -> None:
-    """Print a yellow warning on standard error."""
-    say(f"Warning: {message}", style="yellow")
 
 
 def output(width: int | None = None) -> Console:
@@ -56,12 +48,45 @@ def print_whole(table: Table, style: str | None = None) -> None:
     output(width=1000).print(table, style=style)
 
 
-@contextmanager
-def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yield a function `show(done, note)` that reports progress, also to the watchdog.
+def show_messages() -> None:
+    """Print the library's log on standard error, unless the program handles that log itself."""
+    log = logging.getLogger("gprm_jax")
+    if not log.handlers:
+        log.addHandler(_Printer())
+        log.setLevel(logging.DEBUG)
+        log.propagate = False  # libraries such as absl give the root logger a handler too
 
-    A terminal or notebook gets a progress bar; a log gets an occasional line.
-    """
+
+class _Printer(logging.Handler):
+    """A handler that prints messages, and draws progress as bars in a terminal or a notebook."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bars: dict[str, Progress] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        count = getattr(record, "count", None)
+        if count and self._draw(count):
+            return
+        if record.levelno >= logging.ERROR:
+            say(record.getMessage(), style="red")
+        elif record.levelno >= logging.WARNING:
+            say(f"Warning: {record.getMessage()}", style="yellow")
+        elif record.levelno >= logging.INFO:
+            say(record.getMessage())
+
+    def _draw(self, count: Count) -> bool:
+        """Update the bar of `count`, and return whether bars are shown here."""
+        if count.title not in self._bars:
+            self._bars[count.title] = _bar(count)
+        bar = self._bars[count.title]
+        bar.update(bar.task_ids[0], completed=count.done, note=count.note)
+        if count.has_ended:
+            self._bars.pop(count.title).stop()
+        return not bar.disable
+
+
+def _bar(count: Count) -> Progress:
     console = Console(stderr=True)
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -73,17 +98,6 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         refresh_per_second=2,
         disable=not (console.is_terminal or console.is_jupyter),
     )
-    task = bar.add_task(title, total=total, completed=done, note="")
-    last_line = time.monotonic()
-
-    def show(done: int, note: str) -> None:
-        nonlocal last_line
-        watchdog.beat()
-        bar.update(task, completed=done, note=note)
-        due = time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES
-        if bar.disable and (due or done == total):
-            last_line = time.monotonic()
-            say(f"{title} {done}{f'/{total}' if total else ''} {note}".rstrip())
-
-    with bar:
-        yield show
+    bar.add_task(count.title, total=count.total, completed=count.done, note="")
+    bar.start()
+    return bar

@@ -31,6 +31,10 @@ import pytest
 from filelock import FileLock
 from support import SMOLLM, gprm, save_tiny_model
 
+from gprm_jax.console import show_messages
+
+show_messages()  # as the command does, so that tests read what a user would
+
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):

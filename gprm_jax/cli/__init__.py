@@ -9,7 +9,7 @@ from typing import NoReturn
 from gprm_jax.cli import conversion, data, doctor, evaluation, judging, search, serving, training
 from gprm_jax.cli.interrupts import end_on_ctrl_c
 from gprm_jax.cli.options import group
-from gprm_jax.console import say
+from gprm_jax.console import say, show_messages
 from gprm_jax.errors import GprmError, explain, summarise
 
 app = group("Train and run GPRM, a generative process reward model.")
@@ -23,6 +23,7 @@ def main() -> None:
     # Orbax and TFDS log each failure from every thread that meets it, and then raise it as well.
     for library in ("absl", "asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    show_messages()
     end_on_ctrl_c()
     is_distributed = "--distributed" in sys.argv
     try:

@@ -1,5 +1,6 @@
 """The `gprm search` command, which runs best-of-N or guided search."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -8,12 +9,13 @@ import typer
 
 from gprm_jax.cli import options
 from gprm_jax.cli.reading import Reading, columns_of, with_reading_flags
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 
 if TYPE_CHECKING:
     from gprm_jax.read.files.columns import Columns
     from gprm_jax.read.files.sources import Source
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer()
 
@@ -174,7 +176,9 @@ def search(
     if method == "guided" and not (policy and model):
         raise InputError("Guided search needs --policy and --model.")
     if method != "guided" and max_steps != _GUIDED_STEPS:
-        warn("--max-steps is for guided search. To merge a solution's steps, give --merge-steps.")
+        log.warning(
+            "--max-steps is for guided search. To merge a solution's steps, give --merge-steps."
+        )
     from gprm_jax.generate.load import open_model
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.search import Grading, Search, problems_to_search

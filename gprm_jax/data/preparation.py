@@ -1,5 +1,6 @@
 """The data stage: from a recipe's sources to the datasets that the later stages read."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,6 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from gprm_jax.console import progress, say
 from gprm_jax.data.datasets import Dataset, Record, write_dataset, write_steps
 from gprm_jax.data.overlap import Overlap, normalise
 from gprm_jax.data.shortcuts import Mixture
@@ -16,6 +16,7 @@ from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.data.synthetic.gsm8k_errors import training_traces, with_and_without_error
 from gprm_jax.errors import InputError
+from gprm_jax.progress import progress
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import traces_in
@@ -25,6 +26,8 @@ from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
 from gprm_jax.storage.files import Path
 from gprm_jax.text.trace import Trace, is_scorable, trained_steps
+
+log = logging.getLogger(__name__)
 
 _HELD_OUT = ("validation", "test")
 
@@ -95,7 +98,7 @@ def prepare(
     traces for GRPO and DPO, and `validation` and `test` are held out. `check` is called for each
     row, and may raise to stop the work. `label` says which traces count as labelled.
     """
-    say("Preparing the data. The training rows are read once for each set that they go into.")
+    log.info("Preparing the data. The training rows are read once for each set that they go into.")
     with progress("Rows read", None) as show:
         rows = count(1)
 

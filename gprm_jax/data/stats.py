@@ -1,12 +1,14 @@
 """Funnels: the counts of the rows that went into a stage, were dropped, and came out."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from gprm_jax.console import say, warn
 from gprm_jax.data.shortcuts import CHANCE, ShortcutCheck
 from gprm_jax.text.trace import Trace, error_kinds, trained_steps
+
+log = logging.getLogger(__name__)
 
 
 class Dropped(Exception):
@@ -68,9 +70,9 @@ def show_funnel(funnel: dict[str, Any]) -> None:
         *((count, f"dropped: {reason}") for reason, count in funnel["dropped"].items()),
         (funnel["rows_out"], "out"),
     ]
-    say(funnel["stage"], style="bold")
+    log.info(funnel["stage"])
     for count, what in lines:
-        say(f"{count:>11,} {what}")
+        log.info(f"{count:>11,} {what}")
     notes = ["steps to train on: {right:,} right, {wrong:,} wrong".format(**funnel["labels"])]
     if kinds := funnel["error_kinds"]:
         notes.append("errors: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
@@ -83,9 +85,9 @@ def show_funnel(funnel: dict[str, Any]) -> None:
             f"is {CHANCE:.0f} ({scores})"
         )
     for note in notes if funnel["rows_out"] else ():
-        say(f"{'':11} {note}", style="dim")
+        log.info(f"{'':11} {note}")
     if shortcuts and shortcuts["found"]:
-        warn(
+        log.warning(
             f"{funnel['stage']}: a step's label can be guessed without reading it (from "
             f"{', '.join(shortcuts['found'])}), and a judge may learn to guess. Choose the steps "
             "to train on with `targets`, so that right and wrong ones are alike in this."

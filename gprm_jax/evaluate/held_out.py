@@ -1,12 +1,12 @@
 """Comparing a run's models on its held-out solutions."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, pairwise
 from typing import Any
 
-from gprm_jax.console import warn
 from gprm_jax.data.datasets import Record
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.breakdown import Judged, break_down
@@ -21,6 +21,8 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.storage.chunks import run_in_chunks
 from gprm_jax.storage.files import Path
 from gprm_jax.text.trace import Trace, is_scorable
+
+log = logging.getLogger(__name__)
 
 
 def scorable_traces(records: Iterable[Record], limit: int | None) -> list[Trace]:
@@ -83,7 +85,7 @@ def compare(traces: Sequence[Trace], judgments: dict[str, list[Judgment]]) -> di
     last = list(judgments)[-1]
     Health.of(judgments[last]).report()
     for warning in scores[last]["breakdown"]["warnings"]:
-        warn(warning)
+        log.warning(warning)
     report: dict[str, Any] = {"evaluation": scores, "final": scores[last]}
     for before, name in pairwise(outcomes):
         report[f"{name}_gain"] = {"over": before, **outcomes[name].gain_over(outcomes[before])}

@@ -5,16 +5,18 @@ loop on a thread of its own, so a server's callers cost no thread each.
 """
 
 import asyncio
+import logging
 import threading
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from gprm_jax.console import say
 from gprm_jax.errors import summarise
 from gprm_jax.generate.generator import Generator, Usage
 from gprm_jax.generate.tasks import Runner, Subtask, Task
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -58,7 +60,7 @@ class Dispatcher:
                 self._advance()
             except Exception as error:  # tasks catch their own errors, so the generator has failed
                 self.failure = error
-                say(f"The judge has failed: {summarise(error)}.", style="red")
+                log.error(f"The judge has failed: {summarise(error)}.")
                 for future, subtask in self._running.items():
                     self._runner.stop(subtask)
                     with suppress(InvalidStateError):

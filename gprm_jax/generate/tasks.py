@@ -14,14 +14,16 @@ A task calls another with `yield from`, or several at once with `yield from toge
 engine gets the same batches on every run.
 """
 
+import logging
 from collections import abc, deque
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from gprm_jax.console import warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Completion, Generator, Request, TooLong, Usage, failure
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -168,7 +170,7 @@ class Runner:
             return failure("too long", str(error))
         if not self._has_warned:  # some callers only count the kinds of failure
             self._has_warned = True
-            warn(f"A request was refused: {error}")
+            log.warning(f"A request was refused: {error}")
         return failure("refused", str(error))
 
     def _run(self, parent: Subtask[Any], run: Run) -> None:

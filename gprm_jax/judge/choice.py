@@ -1,9 +1,9 @@
 """Choosing the model and protocol to judge with, and checking them before weights are loaded."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.generate.endpoint.client import Address
 from gprm_jax.generate.endpoint.served import Served
@@ -30,6 +30,8 @@ from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage.files import Path, PathLike
 from gprm_jax.storage.results import meta_file
 from gprm_jax.text.trace import Trace
+
+log = logging.getLogger(__name__)
 
 
 class JudgeChoice:
@@ -164,7 +166,7 @@ def protocol_for(
         can_think = not isinstance(model, StoredModel) or model.tokenizer.can_think
         protocol = protocol.changed({"thinking": can_think})
     if model and warn_if_unsaved and saved is None and not changes.keys() & {"template", "kind"}:
-        warn(
+        log.warning(
             f"{model.short_name} has no saved judging protocol, so the default prompt is used. "
             "Its wording may differ from what the model was trained on."
         )

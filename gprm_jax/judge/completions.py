@@ -1,11 +1,11 @@
 """Reading a policy's completions and scoring their steps, for every kind of reward."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import TooLong
 from gprm_jax.generate.tasks import Task, run_tasks
@@ -17,6 +17,8 @@ from gprm_jax.text.chat import Conversation, chat_text
 from gprm_jax.text.chat_markup import read_prompt, without_ending
 from gprm_jax.text.splitting import Splitting, Step, cut
 from gprm_jax.text.trace import MOST_STEPS, Trace, checked_problem, is_text
+
+log = logging.getLogger(__name__)
 
 TRIVIAL = Trace("1 + 1?", ["2"])  # a solution that every working judge can judge
 
@@ -106,7 +108,7 @@ def read_attempts(
         for prompt, completion, row in zip(prompts, completions, rows, strict=True)
     ]
     for note, count in notes.items():
-        warn(f"In the chats to reward, {note}: {count:,}.")
+        log.warning(f"In the chats to reward, {note}: {count:,}.")
     return attempts
 
 
@@ -116,7 +118,7 @@ def judge_attempts(judging: Judging, attempts: Sequence[Attempt]) -> list[tuple[
     judged = run_tasks(judging.generator, (attempt.judged(judging) for attempt in distinct))
     found = dict(zip(distinct, judged, strict=True))
     if cut_short := sum(len(found[attempt]) < len(attempt.steps) for attempt in attempts):
-        warn(
+        log.warning(
             f"{cut_short} of {len(attempts)} completions are too long for the judge, or got no "
             "verdict. Their steps that were not judged score 0."
         )

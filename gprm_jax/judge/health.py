@@ -1,11 +1,13 @@
 """Counting the steps that were not judged in the normal way, and warning the user of them."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from gprm_jax.console import say, warn
 from gprm_jax.judge.judgment import Judgment
+
+log = logging.getLogger(__name__)
 
 # The share of steps above which forced verdicts or cut-off answers are worth a warning.
 WARN_ABOVE = 0.05
@@ -62,26 +64,26 @@ class Health:
     def report(self) -> None:
         """Print a summary, and warn of many forced verdicts, shortened prompts and votes."""
         forced, cut_off = (self.summary()[key] for key in ("forced_share", "cut_off_share"))
-        say(f"Judged {self.steps} steps: {forced:.1%} forced, {cut_off:.1%} cut off.")
+        log.info(f"Judged {self.steps} steps: {forced:.1%} forced, {cut_off:.1%} cut off.")
         if forced > WARN_ABOVE:
             remedy = "Raise max_new_tokens, or check" if cut_off > WARN_ABOVE else "Check"
-            warn(
+            log.warning(
                 f"{forced:.1%} of the verdicts were forced, not written by the model. "
                 f"{remedy} that the model was trained with this protocol."
             )
         if self.shortened:
-            warn(
+            log.warning(
                 f"{self.shortened} steps were judged without the last steps of their solution, "
                 "to fit the context (see future_dropped)."
             )
         if 0 < self.voted < self.steps:
-            warn(
+            log.warning(
                 f"For {self.voted} of {self.steps} steps the endpoint gave no usable "
                 "log-probabilities, so p_correct is a share of votes (see voted). Such shares do "
                 "not rank fairly against the other steps' probabilities."
             )
         elif self.voted:
-            warn(
+            log.warning(
                 "The judge gave no usable log-probabilities, so p_correct is a share of votes: "
                 "0 or 1 with one sample. More samples give a finer ranking."
             )

@@ -1,12 +1,12 @@
 """`gprm eval`: scoring a judge, or a file of predictions, on a benchmark and writing a report."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import tee
 from typing import Any, NamedTuple
 
-from gprm_jax.console import say, warn
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks import open_benchmark, scoring
 from gprm_jax.evaluate.benchmarks.benchmark import Case
@@ -39,6 +39,8 @@ from gprm_jax.storage.results import (
     json_line,
     require_output_folder,
 )
+
+log = logging.getLogger(__name__)
 
 _MARKER = "gprm_eval.json"
 _JUDGMENTS = "judgments.jsonl"
@@ -101,7 +103,7 @@ class Evaluation:
             self._folder(self.out, None)
         names = _distinct([name for name, _ in judges])
         for number, (name, (_, judge)) in enumerate(zip(names, judges, strict=True), start=1):
-            say(f"Judge {number} of {len(judges)}: {name}", style="bold")
+            log.info(f"Judge {number} of {len(judges)}: {name}")
             folder = self.out / f"judge-{number}" if self.out else None
             if isinstance(judge, Source):
                 result, predictions = self._score_file(judge, threshold, folder)
@@ -187,7 +189,7 @@ class Evaluation:
         usage = Cost(*map(sum, zip(*filter(None, spent), strict=True))) if all(spent) else None
         failures = [each for each in results if "error" in each and not each.get("no_verdict")]
         for result in failures[:10]:
-            say(f"{result['id']} was not judged: {result['error']}", style="red")
+            log.error(f"{result['id']} was not judged: {result['error']}")
         Health.of(map(Judgment.from_dict, results)).report()
         predictions = read_predictions(Row(result["id"], result) for result in results)
         report = self._report(choice.model.short_name, predictions, out, not every_step, usage)
@@ -235,14 +237,14 @@ class Evaluation:
             "report": str(out / "report.html"),
         }
         if warning := benchmark.warning(cases):
-            warn(warning)
+            log.warning(warning)
         for warning in result["breakdown"]["warnings"]:
-            warn(warning)
+            log.warning(warning)
         if self.all_steps:
             result["calibration"] = scoring.calibration(cases, predictions)
             result["sweep"] = scoring.threshold_sweep(benchmark, cases, predictions)
             if not result["sweep"]:
-                warn("There is no threshold sweep, because some steps have no probability.")
+                log.warning("There is no threshold sweep, because some steps have no probability.")
         if self.official:
             rows = (official_row(c.id, predictions.get(c.id)) for c in [*cases, *self.originals])
             write_text(out / "official.jsonl", "".join(map(json_line, rows)))

@@ -1,11 +1,11 @@
 """The export of a judge in Hugging Face format, with its protocol and model card."""
 
+import logging
 from functools import partial
 
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.console import warn
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.io.export import export_adapter, export_model
 from gprm_jax.model.io.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -24,6 +24,8 @@ from gprm_jax.storage.files import (
 )
 from gprm_jax.storage.fingerprint import matches
 from gprm_jax.storage.results import require_output_folder
+
+log = logging.getLogger(__name__)
 
 _SPARE = ".spare-export"
 
@@ -72,7 +74,7 @@ def export_run(
         export_to(outputs)
         hosts.on_leader(lambda: write_versioned(record, origin))
     elif lacking := hosts.on_leader(lambda: _lacking(model, outputs)):
-        warn(f"The export lacks {lacking}, so it is repaired.")
+        log.warning(f"The export lacks {lacking}, so it is repaired.")
         export_to(_outputs(folder.path / _SPARE, model))
         hosts.on_leader(lambda: _repair(folder.path, folder.path / _SPARE))
     return {name: str(path) for name, path in outputs.items()}

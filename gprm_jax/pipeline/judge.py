@@ -1,5 +1,6 @@
 """`gprm judge`: judging a file of traces and writing a file of judgments."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 
 from gprm_jax import hosts
-from gprm_jax.console import output, say
+from gprm_jax.console import output
 from gprm_jax.data.stats import Funnel
 from gprm_jax.data.teacher.estimate import ANALYSIS_TOKENS
 from gprm_jax.errors import InputError
@@ -25,6 +26,8 @@ from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, ResultFile, read_results
 from gprm_jax.storage.working_copy import working_copy
 from gprm_jax.text.trace import Trace
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def _judge_shard(
     with working_copy(out.results) as (path, upload_if_due):
         results, is_sample = ResultFile(path, origin, out.results), file.limit is not None
         if is_bare := out.leaves_out_scores(path):
-            say(f"{out.path} was begun without scores. To add them, give --combine.")
+            log.info(f"{out.path} was begun without scores. To add them, give --combine.")
 
         def work(items: Iterable[Item]) -> Iterator[Result]:
             nonlocal usage
@@ -108,7 +111,7 @@ def _judge_shard(
                 row = item[0]
                 judgment = next(judgments) if isinstance(row, Trace) else Judgment(**vars(row))
                 if judgment.error:
-                    say(f"Row {judgment.id} was not judged: {judgment.error}", style="red")
+                    log.error(f"Row {judgment.id} was not judged: {judgment.error}")
                 result = judgment.to_dict()
                 yield result if is_bare else result | out.line_fields(item, result)
                 upload_if_due()
@@ -124,7 +127,7 @@ def _judge_shard(
             out.write_table(judged, file.source, file.limit)
     _say_rows_left_out(file)
     health.report()
-    say(
+    log.info(
         f"This run made {usage.calls:,} calls, with {usage.prompt_tokens:,} prompt and "
         f"{usage.completion_tokens:,} completion tokens."
     )
@@ -137,7 +140,7 @@ def _say_rows_left_out(file: TraceFile) -> None:
         pass
     for reason, count in funnel.dropped.items():
         if reason != UNREADABLE:
-            say(f"{count} rows were left out: {reason}.")
+            log.info(f"{count} rows were left out: {reason}.")
 
 
 def _identity(item: Item) -> Identity:

@@ -1,5 +1,6 @@
 """The output of `gprm judge`: its name and format, and the columns beside each judgment."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, combined
 from gprm_jax.read.files.row import Row
@@ -25,6 +25,8 @@ from gprm_jax.storage.results import (
     require_json_lines_name,
 )
 from gprm_jax.text.trace import Trace
+
+log = logging.getLogger(__name__)
 
 Item = tuple[Trace | BadRow, Row]
 
@@ -123,7 +125,9 @@ class Output:
             known = _renamed(stored_types(source.files()))
             fields += schema_of(lambda: map(_columns_of, islice(source.rows(), limit)), known)
         if limit and self.path.exists():
-            warn(f"{self.path} now holds only the first {limit} rows. Run without --limit for all.")
+            log.warning(
+                f"{self.path} now holds only the first {limit} rows. Run without --limit for all."
+            )
         rows = (result | self._kept(item) for item, result in judged)
         write_parquet(self.path, rows, pa.schema(fields))
 
@@ -133,7 +137,7 @@ class Output:
         for file in entries(self.path.parent):
             found = re.fullmatch(rf"{stem}(?:-\d{{5}}-of-(\d{{5}}))?{suffix}", file.name)
             if found and int(found[1] or 1) != shard.total:
-                return warn(
+                return log.warning(
                     f"{file} is of another job. Remove it before you read the whole folder."
                 )
 

@@ -1,8 +1,9 @@
 """The job behind `gprm plan`: whether a recipe fits a TPU slice, and roughly what it costs."""
 
+import logging
 from typing import Any
 
-from gprm_jax.console import output, say, score_table, warn
+from gprm_jax.console import output, score_table
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Chips, Sizes
 from gprm_jax.judge.protocol.protocol import Protocol
@@ -14,6 +15,8 @@ from gprm_jax.train.planning.cost import CHIPS, Chip, training_flops
 from gprm_jax.train.planning.footprint import Footprint, Footprints
 from gprm_jax.train.planning.slices import Slice, has_compiler
 from gprm_jax.train.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 GIB = 2**30
 
@@ -37,7 +40,7 @@ def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
     protocol = Protocol().changed(recipe.protocol)
     if not protocol.is_stepwise:
         recipe.require_suited_to(protocol)
-        warn(
+        log.warning(
             f"The times assume answers of {ANSWER_TOKENS} tokens about single steps. A one-pass "
             f"judge writes up to {protocol.max_new_tokens:,}, so trust only the memory here."
         )
@@ -52,13 +55,15 @@ def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
         resident = sum(footprint.resident.values())
         scratch, compiled = None, False
         if compiles and resident <= hbm:  # otherwise it cannot fit, whatever its scratch
-            say(f"Compiling {name} for {tpu.name}.")
+            log.info(f"Compiling {name} for {tpu.name}.")
             try:
                 scratch, compiled = footprint.scratch()
             except Exception:  # Pallas, Mosaic and XLA each raise their own exception types
                 if name != "decode" or sizes.attention != "auto":
                     raise
-                warn("The paged attention kernel does not compile, so the XLA path is planned.")
+                log.warning(
+                    "The paged attention kernel does not compile, so the XLA path is planned."
+                )
                 sizes = sizes.model_copy(update={"attention": "xla"})
                 scratch, compiled = _decoding(recipe, sizer, tpu, sizes).scratch()
         peak = resident + (scratch or 0)

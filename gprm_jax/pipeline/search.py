@@ -1,5 +1,6 @@
 """`gprm search`: sampling, judging and grading solutions to files of problems, batch by batch."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,6 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from gprm_jax.console import say, warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Purpose
 from gprm_jax.generate.generator import Generator
@@ -39,6 +39,8 @@ from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, ResultFile, meta_file, require_output_file
 from gprm_jax.text.splitting import Splitting
+
+log = logging.getLogger(__name__)
 
 _PROBLEMS_AT_ONCE = 16
 
@@ -109,7 +111,7 @@ class Search:
                 "Guided search ends a step at a blank line, and splits in no other way."
             )
         if self.guided and combine != "min":
-            warn("--combine has no effect on guided search, which ranks single steps.")
+            log.warning("--combine has no effect on guided search, which ranks single steps.")
         flagged = {uses_flags and s.is_right is not None for p in problems for s in p.sampled}
         graders = {"the stored flags" if flag else "math-verify" for flag in flagged or {False}}
         about = {
@@ -239,7 +241,7 @@ class Search:
         row: Result = {"id": problem.id, "set": problem.set}
         if isinstance(found, GprmError) or isinstance(built, GprmError):
             error = found if isinstance(found, GprmError) else built
-            say(f"Problem {problem.id} of {problem.set} failed: {error}", style="red")
+            log.error(f"Problem {problem.id} of {problem.set} failed: {error}")
             return row | {"error": str(error)}
         stored = [Sampled(())] * len(found) if self.policy else problem.sampled
         solutions = [self._graded(problem, *pair) for pair in zip(found, stored, strict=False)]

@@ -1,9 +1,9 @@
 """Best-of-N: judge whole solutions, and keep the best."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.generate.tasks import Task, run_tasks, together
 from gprm_jax.judge.judge import Judge
@@ -13,6 +13,8 @@ from gprm_jax.search.candidates import MIXED_RANKING, Candidate, best_place, mix
 from gprm_jax.search.policy import Policy, continue_solution
 from gprm_jax.text.splitting import Splitting, split_steps
 from gprm_jax.text.trace import Trace, checked_problem, checked_steps
+
+log = logging.getLogger(__name__)
 
 
 def best_of_n(
@@ -41,7 +43,7 @@ def best_of_n(
         ]
     [left] = run_tasks(judge.judging.generator, [judge_all(judge.judging, problem, candidates)])
     if left[0].mixed_ranking:
-        warn(MIXED_RANKING)
+        log.warning(MIXED_RANKING)
     return [left.pop(best_place(left, combine)) for _ in candidates]
 
 

@@ -1,10 +1,10 @@
 """Greedy guided search: propose next steps, complete each, judge the step, keep the best."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from gprm_jax.console import warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.tasks import Task, results_or_errors, together
 from gprm_jax.grade.boxes import last_boxed
@@ -15,6 +15,8 @@ from gprm_jax.search.candidates import MIXED_RANKING, Candidate, mixes_votes
 from gprm_jax.search.policy import BETWEEN_STEPS, Policy, continue_solution
 from gprm_jax.text.thoughts import without_thought
 from gprm_jax.text.trace import Trace, checked_problem
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ def guided_search(
     if isinstance(found, GprmError):
         raise found
     if found.mixed_ranking:
-        warn(MIXED_RANKING)
+        log.warning(MIXED_RANKING)
     return found
 
 
@@ -92,7 +94,7 @@ def search_all(
             ):
                 search.error = error
     if refusals := [each for search in searches if not search.error for each in search.refusals]:
-        warn(f"{len(refusals)} proposed steps were passed over. The first: {refusals[0]}")
+        log.warning(f"{len(refusals)} proposed steps were passed over. The first: {refusals[0]}")
     return [search.error or search.solution() for search in searches]
 
 

@@ -1,6 +1,7 @@
 """Starting and stopping the server: its socket, its key, the warm-up and SIGTERM."""
 
 import ipaddress
+import logging
 import os
 import signal
 import socket
@@ -8,7 +9,6 @@ from contextlib import suppress
 
 import uvicorn
 
-from gprm_jax.console import say
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import TooLong
 from gprm_jax.generate.tasks import run_tasks
@@ -17,6 +17,8 @@ from gprm_jax.judge.completions import TRIVIAL
 from gprm_jax.reward.scoring import RewardSettings
 from gprm_jax.serve.app import create_app
 from gprm_jax.serve.service import Limits, Service
+
+log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "GPRM_SERVER_KEY"
 # This is longer than clients and load balancers keep an idle connection, so they never send a
@@ -55,7 +57,7 @@ def serve(
     about = choice.origin() | {"context_tokens": choice.context_tokens()}
     judging = choice.judging("file")
     if judging.generator.tokenizer:  # an endpoint would charge for it
-        say("Compiling the judge's programs.")
+        log.info("Compiling the judge's programs.")
         judging.generator.warm_up()
         with suppress(TooLong):
             list(run_tasks(judging.generator, [judging.solution(TRIVIAL)]))
@@ -69,5 +71,7 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     bound.listen(config.backlog)
     host, port = bound.getsockname()[:2]
-    say(f"Ready at http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs.")
+    log.info(
+        f"Ready at http://{f'[{host}]' if ':' in host else host}:{port}, with its manual at /docs."
+    )
     server.run([bound])

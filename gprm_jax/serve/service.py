@@ -1,6 +1,7 @@
 """What the server does for its callers, apart from HTTP: queueing, judging and rewarding."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,6 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
-from gprm_jax.console import warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import TooLong, Usage
@@ -25,6 +25,8 @@ from gprm_jax.serve.schemas import ChooseRequest, JudgeRequest, Solution, StepRe
 from gprm_jax.settings import Settings
 from gprm_jax.text.splitting import Splitting, cut
 from gprm_jax.text.trace import MOST_STEPS, Trace, is_text
+
+log = logging.getLogger(__name__)
 
 # A longer text is split on another thread, so that it does not hold up the event loop.
 _QUICK_CHARACTERS = 20_000
@@ -181,7 +183,7 @@ class Service:
             raise InputError(f"'{prompt}' and '{response}' cannot be read: {error}") from None
         if notes and not self._has_noted:
             self._has_noted = True
-            warn(f"In the chats to reward, {'; '.join(notes)}. This is said only once.")
+            log.warning(f"In the chats to reward, {'; '.join(notes)}. This is said only once.")
         return attempt, self._scorer.gold(sample.label, f"'{label}'")
 
 

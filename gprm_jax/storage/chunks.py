@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gprm_jax import hosts, preemption
-from gprm_jax.console import progress
 from gprm_jax.errors import Preempted
+from gprm_jax.progress import progress
 from gprm_jax.storage.files import Path, read_versioned, write_versioned
 
 CHUNKS = "chunks"

@@ -1,6 +1,7 @@
 """Locks that keep two jobs from writing to one place: a file lock on disk, a lease in a bucket."""
 
 import fcntl
+import logging
 import os
 import threading
 import time
@@ -12,9 +13,10 @@ from typing import NoReturn
 import fsspec
 
 from gprm_jax import watchdog
-from gprm_jax.console import say, warn
 from gprm_jax.errors import GprmError, InputError, Unavailable, is_outage
 from gprm_jax.storage.files import Path, is_remote, remove
+
+log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 10.0
 LEASE_SECONDS = 90.0
@@ -55,7 +57,7 @@ def _file_lock(lock: Path, guarded: Path) -> Iterator[None]:
         except BlockingIOError:
             raise _in_use(guarded) from None
         except OSError:  # some network file systems have no locks
-            warn(f"{guarded} does not support locks. Make sure that no other job uses it.")
+            log.warning(f"{guarded} does not support locks. Make sure that no other job uses it.")
         if not os.fstat(file.fileno()).st_nlink:  # the last holder has just removed the file
             raise _in_use(guarded)
         yield
@@ -143,7 +145,7 @@ class _Lease:
         seconds = LEASE_SECONDS + 2 * RENEW_SECONDS
         deadline = time.monotonic() + seconds
         if first != _RELEASED:
-            say(f"Waiting up to {seconds:g} s to see whether a job still uses {self._folder}.")
+            log.info(f"Waiting up to {seconds:g} s to see whether a job still uses {self._folder}.")
         while now != _RELEASED and time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 4)
             watchdog.beat()
@@ -166,6 +168,6 @@ class _Lease:
 
     def _end_process(self, reason: GprmError) -> NoReturn:
         try:
-            say(f"Error: This job stops writing to {self._folder}, because {reason}.", style="red")
+            log.error(f"Error: This job stops writing to {self._folder}, because {reason}.")
         finally:
             watchdog.end_job(reason)  # an exception would let saves under way go on

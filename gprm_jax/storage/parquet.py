@@ -1,6 +1,7 @@
 """Writing rows of any shape to a Parquet file, a batch at a time."""
 
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -10,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import to_jsonable_python
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.storage.files import Path, copy_file, is_remote, move_file
 from gprm_jax.storage.scratch import draft_folder, scratch_folder
+
+log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 1024
 _AS_JSON = {b"encoding": b"json"}
@@ -61,7 +63,9 @@ def schema_of(
                         fields[name] = change(field, [row.get(name) for row in batch])
                 except _NO_ONE_TYPE:
                     fields[name] = pa.field(name, pa.string(), metadata=_AS_JSON)
-                    warn(f"No Parquet type fits all of {name!r}, so it is kept as JSON text.")
+                    log.warning(
+                        f"No Parquet type fits all of {name!r}, so it is kept as JSON text."
+                    )
     return pa.schema(fields.values())
 
 

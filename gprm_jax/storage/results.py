@@ -1,13 +1,14 @@
 """JSON Lines files with one result for each item, written as they come and resumed by a rerun."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from gprm_jax.console import progress, say, warn
 from gprm_jax.errors import InputError
+from gprm_jax.progress import progress
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import (
     Path,
@@ -19,6 +20,8 @@ from gprm_jax.storage.files import (
 from gprm_jax.storage.fingerprint import formerly
 from gprm_jax.storage.lock import exclusive_file
 from gprm_jax.storage.matching import Key, Line, lines_of_others, match
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -69,7 +72,7 @@ def require_json_lines_name(out: Path, endings: str = ".jsonl") -> None:
             raise InputError(
                 f"--out is written as JSON Lines, not as {out.suffix}. End its name in {endings}."
             )
-        warn(f"{out} holds JSON Lines, in spite of its name.")
+        log.warning(f"{out} holds JSON Lines, in spite of its name.")
 
 
 def require_output_folder(out: Path) -> None:
@@ -172,7 +175,7 @@ class ResultFile:
                 hashed = (row | {INPUT_HASH: keys[place].hash} for place, row in revised.items())
                 _append(self.path, hashed, "Updating", 0, len(revised))
             if lines:
-                say(f"{self._name} already holds {len(keys) - len(missing)} results.")
+                log.info(f"{self._name} already holds {len(keys) - len(missing)} results.")
             if missing:
                 due = (item for place, item in enumerate(items()) if place in missing)
                 rows = (
@@ -213,7 +216,7 @@ class ResultFile:
             elif result != stored:
                 revised[place] = result
         if unfit:
-            warn(
+            log.warning(
                 f"{len(unfit)} results in {self._name} are made again: an earlier version may have "
                 "read their rows differently."
             )
@@ -234,7 +237,9 @@ class ResultFile:
             with open(replaced_file(self.path), "ab") as file:
                 file.writelines(self._texts(spare))
             aside = replaced_file(self._name)
-            say(f"{len(spare)} results that were replaced or belong to no row are now in {aside}.")
+            log.info(
+                f"{len(spare)} results that were replaced or belong to no row are now in {aside}."
+            )
         self._replace_lines(self._texts(wanted))
 
     def annotate(

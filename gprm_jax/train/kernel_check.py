@@ -1,5 +1,6 @@
 """A check of the training attention kernels against the XLA path, before a run relies on one."""
 
+import logging
 from functools import cache, partial
 from itertools import pairwise
 from typing import get_args
@@ -9,7 +10,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.console import warn
 from gprm_jax.errors import summarise
 from gprm_jax.model.attention import Kernel, forest_attention
 from gprm_jax.model.config import ModelConfig
@@ -17,6 +17,8 @@ from gprm_jax.model.decoder import matmul_precision
 from gprm_jax.model.forest import Example, pack
 from gprm_jax.model.sharding import decoding_mesh, platform, sharding
 from gprm_jax.train.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 # The error allowed, relative to a result's largest value. Rounding to bfloat16 causes about 0.01.
 _TOLERANCE = 0.05
@@ -32,7 +34,9 @@ def choose_kernel(config: ModelConfig, mesh: Mesh, dtype: str, settings: TrainSe
         faults = hosts.gather(kernel_fault(kernel, config, dtype, settings.row_length))
         if not any(faults):
             return kernel
-        warn(f"The {kernel} attention kernel {next(filter(None, faults))}, so {slower} is used.")
+        log.warning(
+            f"The {kernel} attention kernel {next(filter(None, faults))}, so {slower} is used."
+        )
     return "blockwise"
 
 

@@ -1,5 +1,6 @@
 """The training loop, with its batching, validation, checkpoints and resuming."""
 
+import logging
 import math
 import tempfile
 import time
@@ -12,10 +13,10 @@ import grain
 import jax
 
 from gprm_jax import hosts, preemption
-from gprm_jax.console import progress, say, warn
 from gprm_jax.data.datasets import Record
 from gprm_jax.errors import GprmError, InputError, Preempted
 from gprm_jax.model.io.folders import BEST, CHECKPOINTS
+from gprm_jax.progress import progress
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import Path, copy_folder, move, remove
@@ -24,6 +25,8 @@ from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.metrics import MetricsLog, Row, Tracker
 from gprm_jax.train.optimizer import schedule
 from gprm_jax.train.planning.cost import CHIPS, training_flops
+
+log = logging.getLogger(__name__)
 
 _SHOWN = ("loss", "reward", "mfu", "validation/f1")
 _FIRST_CHECK = 10  # the training step after which over-long examples are first reported
@@ -74,9 +77,9 @@ def train(
     writer = checkpoints.CheckpointWriter(folder / CHECKPOINTS, settings.keep_checkpoints)
     batches = _batches(objective, records, derive_seed(seed, title), range(done + 1, steps + 1))
     profiled_step = min(done + _PROFILE_AFTER + 1, steps) if profile else None
-    rate_at, log = schedule(settings, steps), MetricsLog(folder, done, trackers)
-    with log, progress(title, steps, done) as show, closing(batches):
-        log.callback(writer.wait)
+    rate_at, history = schedule(settings, steps), MetricsLog(folder, done, trackers)
+    with history, progress(title, steps, done) as show, closing(batches):
+        history.callback(writer.wait)
         for step in range(done + 1, steps + 1):
             started, is_last = time.perf_counter(), step == steps
             with _profiling(folder) if step == profiled_step else nullcontext():
@@ -92,18 +95,18 @@ def train(
                     writer.wait()
                     _keep_if_best(learner, measured, step, folder / BEST)
             batch = f"{sum(hosts.gather(digest)) % 2**32:08x}"
-            log.add({"step": step, **metrics, "batch": batch}, analyses)
+            history.add({"step": step, **metrics, "batch": batch}, analyses)
             show(step, " ".join(f"{key} {metrics[key]:.4g}" for key in _SHOWN if key in metrics))
             if step == min(steps, _FIRST_CHECK):
-                _check_lengths(title, log.rows, learner.max_length)
+                _check_lengths(title, history.rows, learner.max_length)
             stopping = preemption.requested()
             if is_last or stopping or step % settings.checkpoint_every == 0:
-                log.flush()
+                history.flush()
                 writer.save(step, learner.state())
             if stopping:
                 raise Preempted
     best = hosts.on_leader(lambda: best_score(folder / BEST))
-    return _summary(title, log.rows) | ({"best": best} if best else {})
+    return _summary(title, history.rows) | ({"best": best} if best else {})
 
 
 def best_score(folder: Path) -> dict[str, Any] | None:
@@ -118,7 +121,9 @@ def _keep_if_best(learner: Learner, measured: Metrics, step: int, folder: Path) 
     best = hosts.on_leader(lambda: best_score(folder))
     if best and best["solutions"] != score["solutions"]:
         kept = folder.parent / f"best-on-{best['solutions']}-solutions" / str(best["step"])
-        warn(f"F1 is now measured on other solutions, so the best weights so far move to {kept}.")
+        log.warning(
+            f"F1 is now measured on other solutions, so the best weights so far move to {kept}."
+        )
         hosts.on_leader(lambda: remove(kept))
         hosts.on_leader(lambda: move(folder / kept.name, kept))
     elif best and (best["f1"], best["step"]) >= (score["f1"], step):
@@ -160,9 +165,9 @@ def _resume(learner: Learner, folder: Path) -> int:
         try:
             learner.set_state(checkpoints.restore(folder / str(step), layout))
         except checkpoints.DamagedCheckpoint as error:
-            warn(f"{error} Trying the one before.")
+            log.warning(f"{error} Trying the one before.")
         else:
-            say(f"Resuming after step {step}.")
+            log.info(f"Resuming after step {step}.")
             return step
     raise GprmError(f"Every checkpoint in {folder} is damaged. Remove it to start the stage again.")
 
@@ -187,7 +192,7 @@ def _check_lengths(title: str, rows: list[dict[str, Any]], limit: int) -> None:
             "Raise row_length, or lower protocol.max_new_tokens."
         )
     if too_long := sum(row["too_long"] for row in rows):
-        warn(f"{title} has so far left out {too_long} examples longer than {limit} tokens.")
+        log.warning(f"{title} has so far left out {too_long} examples longer than {limit} tokens.")
 
 
 def _speed(learner: Learner, metrics: Metrics, seconds: float) -> Metrics:
@@ -210,5 +215,7 @@ def _summary(title: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
     totals = ("examples", "too_long", "tokens", "unshared_tokens", "seconds")
     summary = {name: sum(row[name] for row in rows) for name in totals}
     if summary["too_long"]:
-        warn(f"{title} left out {summary['too_long']} examples that were too long for a row.")
+        log.warning(
+            f"{title} left out {summary['too_long']} examples that were too long for a row."
+        )
     return summary | {"steps": len(rows), "last_step": rows[-1] if rows else None}

@@ -57,14 +57,14 @@ def test_lora_warns_of_a_base_whose_end_token_is_untrained(run, tmp_path):
 
 SLOW_ROWS = """
 import time
-from gprm_jax import console
+from gprm_jax import progress
 from gprm_jax.data import preparation
 
 def slowly(*row, real=preparation.traces_in):
     time.sleep(0.05)
     return real(*row)
 
-preparation.traces_in, console._SECONDS_BETWEEN_LOG_LINES = slowly, 0.5
+preparation.traces_in, progress._SECONDS_BETWEEN_LINES = slowly, 0.5
 """
 
 

@@ -1,15 +1,17 @@
 """Reading a PRM's predictions, from this package's judgments or the benchmarks' own layouts."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.read.files.row import Row
 from gprm_jax.storage.results import INPUT_HASH
+
+log = logging.getLogger(__name__)
 
 _LATEST_STEP = 1_000_000
 
@@ -75,7 +77,7 @@ def read_predictions(
             contradicted.add(name)
     _require_probabilities(bare_scores)
     if contradicted:
-        warn(
+        log.warning(
             f"{len(contradicted)} ids, such as {min(contradicted)!r}, have several predictions "
             "that differ. The first of each is used."
         )

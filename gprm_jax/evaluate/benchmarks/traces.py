@@ -1,9 +1,9 @@
 """The `traces` benchmark: first-error F1 on any file of labelled traces."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals
 from gprm_jax.evaluate.benchmarks.predictions import Prediction
@@ -11,6 +11,8 @@ from gprm_jax.evaluate.first_error import Counts
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.text.trace import is_scorable
+
+log = logging.getLogger(__name__)
 
 
 class Traces(Benchmark):
@@ -24,7 +26,9 @@ class Traces(Benchmark):
         if not cases:
             raise InputError(f"No solution in {source.name} is labelled up to its first error.")
         if len(cases) < len(traces):
-            warn(f"{len(traces) - len(cases)} solutions are left out: their labels have gaps.")
+            log.warning(
+                f"{len(traces) - len(cases)} solutions are left out: their labels have gaps."
+            )
         [(name, times)] = Counter(case.id for case in cases).most_common(1)
         if times > 1:
             raise InputError(f"{source.name} has the id {name!r} {times} times. Ids must differ.")

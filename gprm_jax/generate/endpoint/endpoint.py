@@ -1,10 +1,10 @@
 """The `Generator` for an OpenAI-compatible server, with bounded concurrency and retries."""
 
+import logging
 import time
 from dataclasses import replace
 from functools import partial
 
-from gprm_jax.console import warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.endpoint.calls import Calls
 from gprm_jax.generate.endpoint.chat_api import request_body
@@ -15,6 +15,8 @@ from gprm_jax.generate.generator import Completion, Cost, Request, failure
 from gprm_jax.generate.reply_cache import ReplyStore
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 # The server is taken to be down once this many requests in a row have failed every retry.
 _GIVE_UP_AFTER = 32
@@ -102,7 +104,7 @@ class Endpoint(Calls):
         with self._changed:
             if failed.kind not in self._reported:
                 self._reported.add(failed.kind)
-                warn(f"A request to {self._address.url} failed: {failed}.")
+                log.warning(f"A request to {self._address.url} failed: {failed}.")
             is_refusal = isinstance(failed, Refused)
             if is_refusal or failed.wait is not None:  # a prompt that is too long does not count
                 self._failed_in_a_row += 1

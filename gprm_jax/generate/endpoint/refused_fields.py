@@ -4,14 +4,16 @@ A refusal may be due to a field, to the prompt or to chance. A trial leaves fiel
 server answers, and then puts them back. A field is guilty only if its return is refused again.
 """
 
+import logging
 import re
 import threading
 from collections.abc import Callable, Collection
 
-from gprm_jax.console import warn
 from gprm_jax.generate.endpoint.chat_api import OPTIONAL_FIELDS, optional_fields, without
 from gprm_jax.generate.endpoint.client import Json, Refused
 from gprm_jax.generate.generator import Completion
+
+log = logging.getLogger(__name__)
 
 # A function that posts a body, and returns its completions or raises `CallFailed`.
 Send = Callable[[Json], list[Completion]]
@@ -116,7 +118,7 @@ class RefusedFields:
         news = f"{self._url} refused the field {field}, so {outcome}."
         if news not in self._reported:
             self._reported.add(news)
-            warn(f"{news}{_CONSEQUENCES.get(field, '')} It said: {refusal}")
+            log.warning(f"{news}{_CONSEQUENCES.get(field, '')} It said: {refusal}")
 
 
 def _named_fields(refusal: Refused, body: Json) -> list[str]:

@@ -1,17 +1,19 @@
 """Checking the paged attention kernel against the XLA path before an engine relies on it."""
 
+import logging
 from dataclasses import replace
 from functools import cache
 
 import jax
 import numpy as np
 
-from gprm_jax.console import warn
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.engine.programs import Programs
 from gprm_jax.generate.engine.sizes import Attention
 from gprm_jax.model.decoder import matmul_precision
 from gprm_jax.model.sharding import platform, sharding
+
+log = logging.getLogger(__name__)
 
 # Outputs are of order 1. Rounding to bfloat16 moves them by about 0.01, and attending to a wrong
 # key by far more.
@@ -33,7 +35,7 @@ def with_attention(programs: Programs, attention: Attention) -> Programs:
     if fault := kernel_fault(programs):
         if attention == "kernel":
             raise GprmError(f"The paged attention kernel {fault}. Set engine.attention to xla.")
-        warn(f"The paged attention kernel {fault}, so the slower XLA path is used.")
+        log.warning(f"The paged attention kernel {fault}, so the slower XLA path is used.")
     return replace(programs, uses_kernel=not fault)
 
 

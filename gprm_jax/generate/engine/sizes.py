@@ -1,6 +1,7 @@
 """Choosing an engine's sizes from the user's settings and the chips' free memory."""
 
 import gc
+import logging
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Self
@@ -10,7 +11,6 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from gprm_jax.compilation import refuse_forked_child
-from gprm_jax.console import warn
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.memory import free_bytes
@@ -18,6 +18,8 @@ from gprm_jax.model.sharding import tensor_sizes
 from gprm_jax.model.weights import parameter_count
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # What an engine is for. Working through a "file" needs throughput, so it gets replicas. The other
 # two are as slow as their longest answer, so they get tensor parallelism. An "interactive" engine
@@ -133,7 +135,7 @@ def choose_sizes(
     recorded: Sizes | None = None,
     loaded_tensor: int | None = None,
     most_samples: int | None = None,
-    warn: Callable[[str], None] = warn,
+    warn: Callable[[str], None] = log.warning,
 ) -> Sizes:
     """Choose an engine's sizes before its weights are read, or raise if it cannot fit.
 

@@ -1,9 +1,12 @@
 """The layout of model and run folders, and which of their checkpoints a path stands for."""
 
-from gprm_jax.console import warn
+import logging
+
 from gprm_jax.errors import InputError
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import Path
+
+log = logging.getLogger(__name__)
 
 MODEL_MARKER = "gprm_model.json"
 RUN_MARKER = "run.json"
@@ -46,7 +49,7 @@ def _stage_to_load(newest: dict[Path, Path]) -> Path:
     if finished != latest:
         state = f"{latest.name.upper()} is unfinished, at step {newest[latest].name}"
         if finished:
-            warn(f"{state}, so {finished} is loaded. Name {latest} to load that instead.")
+            log.warning(f"{state}, so {finished} is loaded. Name {latest} to load that instead.")
         else:
-            warn(f"{state} in {latest.parent}. That checkpoint is loaded.")
+            log.warning(f"{state} in {latest.parent}. That checkpoint is loaded.")
     return finished or latest

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from fnmatch import fnmatch
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 import huggingface_hub
 from jax.sharding import Mesh
 
-from gprm_jax.console import warn
 from gprm_jax.errors import InputError, Unavailable
 from gprm_jax.model.config import Lora, ModelConfig
 from gprm_jax.model.decoder import Decoder
@@ -50,6 +50,8 @@ from gprm_jax.storage.files import (
 from gprm_jax.storage.fingerprint import Fingerprint, matches
 from gprm_jax.storage.hub import asking_hub, is_hub_id
 from gprm_jax.storage.scratch import scratch_folder
+
+log = logging.getLogger(__name__)
 
 PROTOCOL_FILE = "gprm_protocol.json"
 THRESHOLD_FILE = "gprm_threshold.json"  # says that the threshold in PROTOCOL_FILE is a fitted one
@@ -263,7 +265,9 @@ class StoredModel:
         if self.checkpoint or not (self.folder / ADAPTER_CONFIG).exists():
             return False
         if (self.folder / "config.json").exists() and has_whole_weights(self._fetch(_WEIGHT_FILES)):
-            warn(f"{self.name} holds a whole model and an adapter. The adapter is not applied.")
+            log.warning(
+                f"{self.name} holds a whole model and an adapter. The adapter is not applied."
+            )
             return False
         return True
 

@@ -1,5 +1,6 @@
 """The jobs of `gprm data convert`, `grade`, `synthesize` and `annotate`, which write traces."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -7,7 +8,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
-from gprm_jax.console import progress, say, warn
 from gprm_jax.data.overlap import Overlap
 from gprm_jax.data.stats import Dropped, Funnel, show_funnel
 from gprm_jax.data.teacher import annotation, synthesis
@@ -22,6 +22,7 @@ from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.data.output import TraceOutput
+from gprm_jax.progress import progress
 from gprm_jax.read.files.columns import Fields, NamedRow
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import traces_in
@@ -30,6 +31,8 @@ from gprm_jax.read.rows import gold_text
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import as_path
 from gprm_jax.text.trace import Trace
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -91,7 +94,7 @@ class DataJob:
 
         with Grader() as grader:
             report = self.write(funnel.keeping(self.read(funnel, graded)))
-        say(f"Final answers: {verdicts[True]:,} right, {verdicts[False]:,} wrong.")
+        log.info(f"Final answers: {verdicts[True]:,} right, {verdicts[False]:,} wrong.")
         return report
 
     def inject(self) -> Report:
@@ -181,7 +184,7 @@ class DataJob:
             if not isinstance(row, BadRow):
                 yield row
             elif funnel.dropped[UNREADABLE] <= _BAD_ROWS_SHOWN:
-                warn(row.error)
+                log.warning(row.error)
 
     def _enough(self, groups: Iterable[list[Trace]], funnel: Funnel) -> Iterator[Trace]:
         """Yield each group's traces until both labels have half of `data.sft_samples` steps."""
@@ -209,7 +212,7 @@ class DataJob:
             for funnel in self.funnels:
                 show_funnel(funnel.summary())
             if self.teacher_model:
-                say(f"Teacher: {self.usage}.")
+                log.info(f"Teacher: {self.usage}.")
         if empty := next((funnel for funnel in self.funnels if not funnel.rows_out), None):
             kind = InputError if set(empty.dropped) == {UNREADABLE} else GprmError
             raise kind(f"Nothing was produced. {empty.stage}: {empty.losses()}.")

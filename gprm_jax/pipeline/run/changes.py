@@ -1,12 +1,12 @@
 """The record of a run's recipe, and the rules for resuming a run with a changed recipe."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
 import yaml
 
-from gprm_jax.console import say, warn
 from gprm_jax.errors import InputError
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.io.folders import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMARY
@@ -24,6 +24,8 @@ from gprm_jax.storage.files import (
 )
 from gprm_jax.storage.fingerprint import matches
 from gprm_jax.train.optimizer import schedule
+
+log = logging.getLogger(__name__)
 
 SUPERSEDED = "superseded"  # the folder for finished work that a change of recipe has outdated
 _LIBRARIES = ("gprm-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "transformers")
@@ -115,7 +117,7 @@ def _accept(folder: RunFolder, changes: dict[str, str], before: Recipe, now: Rec
             "--out."
         )
     if resized:
-        say(_describe_schedule(folder, resized, before, now))
+        log.info(_describe_schedule(folder, resized, before, now))
     _set_aside(folder, stages[outdated:])
     if resized:  # reopened last, so that a crash cannot leave outdated later stages in place
         remove(folder.path / resized / STAGE_SUMMARY)
@@ -151,7 +153,7 @@ def _resized_stage(
         if new.steps_for(records) != old.steps_for(records):
             return stage, changes
         reason = ", since epochs counts only where steps is null" if new.steps else ""
-        warn(f"{stage.upper()} still has {new.steps_for(records)} steps{reason}.")
+        log.warning(f"{stage.upper()} still has {new.steps_for(records)} steps{reason}.")
     return None, changes
 
 
@@ -179,7 +181,7 @@ def _set_aside(folder: RunFolder, stages: Sequence[str]) -> None:
         target = folder.path / SUPERSEDED / str(max(map(int, numbers), default=0) + 1)
         for name in present:
             move(folder.path / name, target / name)
-        say(f"Work that this change outdates is done again. The old is kept in {target}.")
+        log.info(f"Work that this change outdates is done again. The old is kept in {target}.")
 
 
 def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -1,9 +1,9 @@
 """A run's last stage, which scores its models on held-out solutions and any other named sets."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
-from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import Dataset
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings
@@ -16,6 +16,8 @@ from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import Path
 from gprm_jax.text.trace import Trace, is_scorable
+
+log = logging.getLogger(__name__)
 
 _FEWEST_OF_A_KIND = 5
 _FITTED = "fitted"  # the name of the last model, when it judges at its fitted threshold
@@ -40,7 +42,7 @@ def warn_if_lopsided(name: str, traces: Sequence[Trace], remedy: str) -> None:
     if (fewest := min(wrong, len(traces) - wrong)) >= _FEWEST_OF_A_KIND:
         return
     outcome = "says little" if fewest else "is 0 for any model" if traces else "cannot be measured"
-    warn(
+    log.warning(
         f"{name} has too few solutions to score: {wrong} with an error and {len(traces) - wrong} "
         f"without. F1 needs both kinds, and here it {outcome}. {remedy}."
     )
@@ -63,7 +65,7 @@ def evaluate_run(
     """
     split, traces = held_out_solutions(settings, dataset)
     if not traces:
-        say("Evaluation is skipped: no held-out solution is labelled up to its first error.")
+        log.info("Evaluation is skipped: no held-out solution is labelled up to its first error.")
         return {}
     sets = {"": traces}
     for name, source in others.items():

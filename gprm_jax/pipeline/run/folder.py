@@ -1,10 +1,10 @@
 """The layout of a run folder, and the progress of each stage in it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gprm_jax import hosts, preemption
-from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import Dataset, LabelledSteps, Record
 from gprm_jax.errors import InputError, Preempted
 from gprm_jax.generate.load import SizesRecord
@@ -21,6 +21,8 @@ from gprm_jax.storage.files import (
     write_versioned,
 )
 from gprm_jax.train.loop import best_score
+
+log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 
@@ -82,12 +84,12 @@ class RunFolder:
         *_, latest = scores.values()
         comparable = [s for s in scores if scores[s]["solutions"] == latest["solutions"]]
         if left_out := [stage.upper() for stage in stages if stage not in comparable]:
-            warn(
+            log.warning(
                 f"{' and '.join(left_out)} had no F1 on the same solutions, so cannot be the best."
             )
         stage = max(reversed(comparable), key=lambda each: scores[each]["f1"])
         step, f1 = scores[stage]["step"], scores[stage]["f1"]
-        say(f"The best validation F1 is {f1:.1f}, at step {step} of {stage.upper()}.")
+        log.info(f"The best validation F1 is {f1:.1f}, at step {step} of {stage.upper()}.")
         return StoredModel(self.path / stage / BEST / str(step))
 
     def summary(self, stage: str) -> Summary:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from gprm_jax import hosts, watchdog
+from gprm_jax.console import show_messages
 from gprm_jax.errors import GprmError, InputError, explain, summarise
 from gprm_jax.pipeline.run.folder import GIVEN_TRACES, RunFolder
 from gprm_jax.pipeline.run.run import run_stages
@@ -59,6 +60,7 @@ def run_recipe(
         distributed: Whether to join the other hosts of a slice, which all make the same call. If
             true, the process exits when the job hangs or loses a host.
     """
+    show_messages()  # a run takes hours, and is watched from a notebook as from a terminal
     chosen = _with_reward(load_recipe(recipe, overrides or {}), reward)
     chosen.require_trainable()
     folder = RunFolder(as_path(out))

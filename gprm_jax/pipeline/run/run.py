@@ -1,5 +1,6 @@
 """The driver that runs a recipe's stages in order, from the data to the evaluation."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,7 +8,6 @@ from functools import partial
 from itertools import islice
 
 from gprm_jax import hosts, preemption
-from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import (
     MARKER,
     Dataset,
@@ -47,6 +47,8 @@ from gprm_jax.storage.results import require_output_folder
 from gprm_jax.train.grpo import FROM_PYTHON, RewardFunction
 from gprm_jax.train.metrics import Tracker
 from gprm_jax.train.weights_and_biases import WandbTracker, require_wandb, wandb_tracker
+
+log = logging.getLogger(__name__)
 
 
 def run_stages(
@@ -99,7 +101,7 @@ def run_stages(
                 if not hosts.on_leader(partial(folder.reopen, error.checkpoint)):
                     raise
                 remade.add(error.checkpoint)
-                warn(f"{error} Its stage is resumed.")
+                log.warning(f"{error} Its stage is resumed.")
 
 
 class Run:
@@ -212,7 +214,7 @@ class Run:
                 model = models["dpo"] = self.folder.trained("dpo")
             else:
                 report["dpo"] = _skipped(report["pairs"], "there are no pairs for both verdicts")
-                say(f"DPO is skipped: {report['dpo']['skipped']}.")
+                log.info(f"DPO is skipped: {report['dpo']['skipped']}.")
         if recipe.grpo and only in (None, "grpo"):
             if recipe.mining:
                 report["mining"] = _show_funnels(once("mining", partial(self._mine, model)))
@@ -221,7 +223,7 @@ class Run:
                 model = models["grpo"] = self.folder.trained("grpo")
             else:
                 report["grpo"] = _skipped(report["mining"], "on no step were both verdicts sampled")
-                say(f"GRPO is skipped: {report['grpo']['skipped']}.")
+                log.info(f"GRPO is skipped: {report['grpo']['skipped']}.")
         if model is training.base:
             raise GprmError("No stage had anything to train on. The funnel above says why.")
         return models
@@ -311,7 +313,7 @@ class Run:
             self.recipe.data, self.recipe.seed, out, check, self.recipe.label(self.protocol)
         )
         if before and before != read_versioned(marker):
-            warn(
+            log.warning(
                 "The data for SFT was prepared again, and differs from what SFT has trained on, "
                 "because this version reads or makes it differently. Later steps use the new data."
             )

@@ -1,8 +1,8 @@
 """The stage of a run that fits the exported model's threshold on the validation solutions."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from gprm_jax.console import say
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.overlap import normalise
 from gprm_jax.evaluate.first_error import EvaluationSettings
@@ -17,6 +17,8 @@ from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
 from gprm_jax.text.trace import Trace
 
+log = logging.getLogger(__name__)
+
 _LEAST_GAIN = 1.0  # the points of validation F1 that make another threshold worth having
 _JUDGING = EvaluationSettings(chunk_size=128)
 
@@ -29,7 +31,7 @@ def without_fitted_threshold(protocol: Protocol, start: StoredModel) -> Protocol
     fitted = start.fitted_threshold()
     if not fitted or fitted.value != protocol.threshold:
         return protocol
-    say(
+    log.info(
         f"The threshold of {start.short_name}, {fitted.value}, was fitted to its weights, so this "
         f"run starts from {fitted.unfitted}. To keep it, set protocol.threshold={fitted.value}."
     )

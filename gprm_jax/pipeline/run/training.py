@@ -1,5 +1,6 @@
 """The stages of a run that make weights: a random starting model, SFT, DPO and GRPO."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,6 @@ from jax.sharding import Mesh
 
 from gprm_jax import hosts
 from gprm_jax.compilation import keep_compiled_programs
-from gprm_jax.console import say, warn
 from gprm_jax.data.datasets import LabelledSteps, Record, labelled_steps
 from gprm_jax.data.preparation import has_label
 from gprm_jax.errors import GprmError, InputError
@@ -36,6 +36,8 @@ from gprm_jax.train.planning.footprint import Footprints
 from gprm_jax.train.planning.remat import chip_bytes, keep_what_fits
 from gprm_jax.train.programs import Programs
 from gprm_jax.train.sft import Sft
+
+log = logging.getLogger(__name__)
 
 # Under LoRA, a warning is given if the end-of-turn token's probability at the end of an answer is
 # below the first threshold before SFT, or below the second after SFT.
@@ -138,7 +140,9 @@ class Training:
         except GprmError as error:
             if error.exit_status != GprmError.exit_status:  # the error is not a lack of memory
                 raise
-            warn(f"F1 is not measured during {title}: no engine fits beside the training. {error}")
+            log.warning(
+                f"F1 is not measured during {title}: no engine fits beside the training. {error}"
+            )
             return None
 
     def _engine_sizes(self, name: str, learner: Learner, samples: int) -> Sizes:
@@ -157,7 +161,7 @@ class Training:
             return
         chance = objective.stop_probability(hosts.own_share(records[:_STOP_SAMPLE]))
         if chance is not None and chance < least:
-            warn(
+            log.warning(
                 f"Where an answer should end, the model gives its end token a probability of "
                 f"{chance:.1g} {when} SFT. If that token is untrained, as in many base models, "
                 "LoRA cannot teach it and answers will not stop. Start from an instruct model, or "
@@ -185,7 +189,7 @@ class Training:
         kept = keep_what_fits(sizer, settings, chip_bytes(mesh))
         if kept:
             remedy = f"{stage}.remat=all"
-            say(f"Memory allows keeping {', '.join(kept)}. If it runs out, set {remedy}.")
+            log.info(f"Memory allows keeping {', '.join(kept)}. If it runs out, set {remedy}.")
         programs = Programs(
             config,
             mesh,

@@ -1,5 +1,6 @@
 """Finding the files that a name stands for: a file, folder, glob, TFDS dataset or hub id."""
 
+import logging
 import operator
 import os
 import pathlib
@@ -13,7 +14,6 @@ from functools import cache, cached_property
 import huggingface_hub
 from fsspec.utils import glob_translate
 
-from gprm_jax.console import say
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.row import Row
 from gprm_jax.storage.files import (
@@ -27,6 +27,8 @@ from gprm_jax.storage.files import (
 )
 from gprm_jax.storage.hub import asking_hub, is_hub_id
 from gprm_jax.storage.scratch import scratch_folder
+
+log = logging.getLogger(__name__)
 
 _DATA_FILE = re.compile(r"(?<!\.meta)\.(jsonl?|parquet|[ct]sv)(\.gz)?$", re.IGNORECASE)
 _TRAINING_FILE = re.compile(r"(^|[/_])train([-.][^/]*|/.*)$")
@@ -129,7 +131,7 @@ class Place:
         """
         names, folders = list(filter(self._is_data, _names_below(folder, 0))), _subfolders(folder)
         if names and folders:
-            say(
+            log.info(
                 f"The subfolders of {folder} ({', '.join(f.name for f in folders[:8])}) are not "
                 f"read. To read them too, give '{self.name}:**'."
             )

@@ -1,12 +1,12 @@
 """The source of a command's rows, which says what was read and notices if a file changes."""
 
 import hashlib
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from gprm_jax.console import say, warn
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.columns import Columns, Fields, NamedRow
 from gprm_jax.read.files.formats import file_rows
@@ -14,6 +14,8 @@ from gprm_jax.read.files.paths import folded
 from gprm_jax.read.files.places import Place
 from gprm_jax.read.files.row import Row
 from gprm_jax.storage.files import Path, PathLike, file_digest, is_remote
+
+log = logging.getLogger(__name__)
 
 _MOST_LISTED = 20
 
@@ -92,7 +94,7 @@ class Source:
         ignored = [name for name in names if folded(name) not in reached]
         if len(ignored) > _MOST_LISTED:
             ignored[_MOST_LISTED:] = [f"and {len(ignored) - _MOST_LISTED} more"]
-        say(
+        log.info(
             f"Reading {self.short_name}. Columns used: {', '.join(shown)}. "
             f"Ignored: {', '.join(ignored) or 'none'}."
         )
@@ -102,7 +104,7 @@ class Source:
         for note, count in self.notes.most_common(_MOST_LISTED):
             if note not in self._notes_said:
                 self._notes_said.add(note)
-                warn(f"{self.short_name}: {count:,} × {note}.")
+                log.warning(f"{self.short_name}: {count:,} × {note}.")
 
     def _files(self, place: Place, seen: set[Path]) -> Iterator[tuple[str, Path]]:
         """Yield the files that no earlier place had, checking each before and after its use."""
