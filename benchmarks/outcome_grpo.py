@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gprm_jax import run_recipe
 from gprm_jax.data.synthetic import arithmetic
-from gprm_jax.storage.results import json_line
+from gprm_jax.storage.result_file import json_line
 
 
 def gold(problem: str) -> int:

@@ -20,7 +20,7 @@ from gprm_jax.generate.reply_cache import Remembering, ReplyStore
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh
 from gprm_jax.storage.files import Path, PathLike, read_versioned, write_versioned
-from gprm_jax.storage.results import ENGINES
+from gprm_jax.storage.result_file import ENGINES
 
 Model = StoredModel | Address
 

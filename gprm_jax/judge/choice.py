@@ -28,7 +28,7 @@ from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.judge.whole_solution import Critic, OnePass
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage.files import Path, PathLike
-from gprm_jax.storage.results import meta_file
+from gprm_jax.storage.result_file import meta_file
 from gprm_jax.text.trace import Trace
 
 log = logging.getLogger(__name__)

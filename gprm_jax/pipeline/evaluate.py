@@ -31,7 +31,7 @@ from gprm_jax.storage.files import (
     write_text,
     write_versioned,
 )
-from gprm_jax.storage.results import (
+from gprm_jax.storage.result_file import (
     Identity,
     Result,
     ResultFile,

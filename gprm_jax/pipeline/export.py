@@ -23,7 +23,7 @@ from gprm_jax.storage.files import (
     write_versioned,
 )
 from gprm_jax.storage.fingerprint import matches
-from gprm_jax.storage.results import require_output_folder
+from gprm_jax.storage.result_file import require_output_folder
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from gprm_jax.read.problems import Problem
 from gprm_jax.read.rows import Sampled
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path, read_versioned, write_versioned
-from gprm_jax.storage.results import (
+from gprm_jax.storage.result_file import (
     INPUT_HASH,
     changed_settings,
     default_output,

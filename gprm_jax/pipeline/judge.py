@@ -23,7 +23,7 @@ from gprm_jax.pipeline.unhashed import trusted_step_counts
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import UNREADABLE, BadRow, read_with_rows
 from gprm_jax.storage.files import Path
-from gprm_jax.storage.results import Identity, Result, ResultFile, read_results
+from gprm_jax.storage.result_file import Identity, Result, ResultFile, read_results
 from gprm_jax.storage.working_copy import working_copy
 from gprm_jax.text.trace import Trace
 

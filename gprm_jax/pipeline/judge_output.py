@@ -17,7 +17,7 @@ from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import BadRow
 from gprm_jax.storage.files import Path, entries
 from gprm_jax.storage.parquet import as_json_value, schema_of, stored_types, write_parquet
-from gprm_jax.storage.results import (
+from gprm_jax.storage.result_file import (
     INPUT_HASH,
     Result,
     meta_file,

@@ -37,7 +37,13 @@ from gprm_jax.search.guided import GuidedSettings, search_all
 from gprm_jax.search.policy import Policy, PolicySettings
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path
-from gprm_jax.storage.results import Identity, Result, ResultFile, meta_file, require_output_file
+from gprm_jax.storage.result_file import (
+    Identity,
+    Result,
+    ResultFile,
+    meta_file,
+    require_output_file,
+)
 from gprm_jax.text.splitting import Splitting
 
 log = logging.getLogger(__name__)

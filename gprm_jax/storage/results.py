@@ -1,41 +1,69 @@
-"""JSON Lines files with one result for each item, written as they come and resumed by a rerun."""
+"""The store of every command's and stage's results: JSON Lines that a rerun resumes by identity.
+
+Each result carries a hash of its item and a hash of its origin, which is all else that made it. It
+is reused only where both are equal. A result that is not reused is set aside, never deleted.
+"""
 
 import json
 import logging
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from gprm_jax.errors import InputError
+from gprm_jax import hosts, preemption
+from gprm_jax.errors import InputError, Preempted
 from gprm_jax.progress import progress
 from gprm_jax.seeds import derive_seed
-from gprm_jax.storage.files import (
-    Path,
-    as_path,
-    is_remote,
-    read_versioned,
-    write_versioned,
+from gprm_jax.storage import migrate
+from gprm_jax.storage.files import Path, file_digest, read_versioned, remove, write_versioned
+from gprm_jax.storage.mirror import mirrored
+from gprm_jax.storage.outputs import (
+    WHOLE,
+    Shard,
+    has_results,
+    lines_file,
+    meta_file,
+    replaced_file,
+    shards_begun,
 )
-from gprm_jax.storage.fingerprint import formerly
-from gprm_jax.storage.lock import exclusive_file
-from gprm_jax.storage.matching import Key, Line, lines_of_others, match
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Result = dict[str, Any]
+# JSON values, and objects such as models and sources that stand for their `fingerprint()`.
+Origin = Mapping[str, Any]
 
-ENGINES = "engines"  # the key under which a job records its engines' sizes
-INPUT_HASH = "input_hash"  # the key under which a result records the item that it belongs to
+_HASHES = INPUT_HASH, ORIGIN_HASH = "input_hash", "origin_hash"
 
-_JSON_LINES = re.compile(r"\.(jsonl|ndjson)$", re.IGNORECASE)
-_OTHER_FORMAT = re.compile(
-    r"\.(json|[ct]sv|parquet|pq|arrow|feather|avro|orc|xlsx?|ods|sqlite3?|db|h5|hdf5|pkl|pickle"
-    r"|np[yz]|tfrecords?|array_record|ya?ml|toml|xml|html?|md|pdf|gz|bz2|xz|zst|lz4|zip|tar|tgz|7z"
-    r"|safetensors|gguf|onnx|pth?)$",
-    re.IGNORECASE,
-)
+
+class Identity(NamedTuple):
+    """What ties a result to its item.
+
+    `id` and `set` need not be unique. `content` is a JSON value with everything in the item that
+    the result depends on.
+    """
+
+    id: Any
+    content: Any
+    set: Any = None
+
+    def hash(self) -> str:
+        """Return the hash that the item's result carries."""
+        return f"{derive_seed(*self):016x}"
+
+
+def resolved(origin: Origin) -> dict[str, Any]:
+    """Return `origin` as JSON values, with each object's fingerprint in its place."""
+    return json.loads(json.dumps(origin, default=lambda each: each.fingerprint(), sort_keys=True))
+
+
+def origin_hash(origin: Origin) -> str:
+    """Return the hash that every result of `origin` carries."""
+    return f"{derive_seed(resolved(origin)):016x}"
 
 
 def json_line(row: Any) -> str:
@@ -43,246 +71,336 @@ def json_line(row: Any) -> str:
     return json.dumps(row, ensure_ascii=False) + "\n"
 
 
-def meta_file(out: Path) -> Path:
-    """Return the path of the file beside `out` that records how its results were made."""
-    return out.parent / f"{out.name}.meta.json"
-
-
-def replaced_file(out: Path) -> Path:
-    """Return the path of the file beside `out` that keeps the results that were taken out of it."""
-    return out.parent / f"{out.name}.replaced"
-
-
-def require_output_file(out: Path) -> None:
-    """Raise InputError unless `out` can be a local JSON Lines file, by its kind and its name.
-
-    A file that an earlier job wrote under another format's name is accepted with a warning.
-    """
-    if out.name == "-":
-        raise InputError("--out must name a file. Only the input can be -.")
-    if is_remote(out) or out.is_dir():
-        raise InputError(f"--out must be a file on this machine, not {out}.")
-    require_json_lines_name(out)
-
-
-def require_json_lines_name(out: Path, endings: str = ".jsonl") -> None:
-    """Raise InputError if `out` is named after another format, offering these `endings` instead."""
-    if _OTHER_FORMAT.search(out.name):
-        if not (out.exists() and meta_file(out).exists()):
-            raise InputError(
-                f"--out is written as JSON Lines, not as {out.suffix}. End its name in {endings}."
-            )
-        log.warning(f"{out} holds JSON Lines, in spite of its name.")
-
-
-def require_output_folder(out: Path) -> None:
-    """Raise InputError if `out`, where a folder will be made, is named like a file."""
-    if (_OTHER_FORMAT.search(out.name) or _JSON_LINES.search(out.name)) and not out.is_dir():
-        raise InputError(
-            f"The output is a folder, not a {out.suffix} file. Name {out} without that ending."
-        )
-
-
-def default_output(pattern: str, origin: Any, results: str = "") -> Path:
-    """Return the path `pattern` with a hash of `origin` in place of its `{}`.
-
-    If this job was begun under the hash of its former fingerprints, that path is returned instead.
-    `results` names the results file inside the path, where the path is a folder.
-    """
-
-    def named_by(value: Any) -> Path:
-        return as_path(pattern.format(f"{derive_seed(value) % 2**32:08x}"))
-
-    path, former_path = named_by(origin), named_by(formerly(origin))
-    former_meta = meta_file(former_path / results)
-    if path == former_path or path.exists() or not former_meta.exists():
-        return path
-    # Another model with the same former fingerprint may have taken the former path over.
-    return path if changed_settings(read_versioned(former_meta), origin) else former_path
-
-
 def read_results(path: Path) -> Iterator[Result]:
     """Yield the results in a file, ignoring blank lines and an unfinished last line."""
     return (result for _, _, result in _parsed_lines(path))
 
 
-class Identity(NamedTuple):
-    """What ties a result to its item.
+class _Line(NamedTuple):
+    """What is kept in memory about one line of a results file."""
 
-    `id` and `set` equal the result's fields of those names, and need not be unique. `content` is
-    a JSON value with everything in the item that the result depends on.
+    key: str | None  # its item's hash, or None if it does not have this origin
+    offset: int  # in bytes
+    has_failed: bool
+    text_hash: int  # equal for copies of a line
+
+
+class Results:
+    """A local or gs:// file with one result for each item, in the items' order.
+
+    A file that was made with another `origin` is refused. Lines may be deleted, repeated or moved
+    between two runs. A `shard` has a file of its own, and its caller passes that shard's items.
     """
 
-    id: Any
-    content: Any
-    set: Any = None
+    def __init__(self, path: Path, origin: Origin, shard: Shard = WHOLE) -> None:
+        self.path, self._whole, self._shard = shard.file(path), path, shard
+        self._origin, self._resolved = origin, resolved(origin)
+        self._hash = origin_hash(self._resolved)
+        self.local = self._stored = lines_file(self.path)  # a bucket's file is copied while held
+        self._held: ExitStack | None = None
+        self._gathered: list[Results] = []
 
-    def key(self) -> Key:
-        """Return the name and the hash by which the item's result is found in a file."""
-        return Key((str(self.id), str(self.set)), f"{derive_seed(*self):016x}")
+    @contextmanager
+    def held(self, overwrite: bool = False) -> Iterator[None]:
+        """Lock the file and check its origin, unless that is done. `local` is then its path.
 
-
-class ResultFile:
-    """A resumable JSON Lines file that holds one result for each item, in the items' order.
-
-    `origin` describes everything that the results depend on, such as the model and the input. An
-    existing file that was made with another origin is refused. Each result is stored with a hash
-    of its item, so lines may be deleted, repeated or moved between two runs. If `path` is only a
-    local copy, messages name the `original`.
-    """
-
-    def __init__(self, path: Path, origin: dict[str, Any], original: Path | None = None) -> None:
-        self.path, self._origin, self._name = path, origin, original or path
-        if path.exists() and os.path.getsize(path):
-            if not meta_file(path).exists():
-                raise InputError(
-                    f"{self._name} already exists. Remove it, or choose another --out."
-                )
-            if changed := changed_settings(read_versioned(meta_file(path)), origin):
-                raise InputError(
-                    f"{self._name} holds results made with another {' and '.join(changed)}. "
-                    "Remove it, or choose another --out."
-                )
+        With `overwrite`, a file of another origin is accepted, for `write` to replace.
+        """
+        if self._held:
+            yield
+            return
+        with ExitStack() as self._held:
+            try:
+                with mirrored(self._stored) as (self.local, self.save_if_due):
+                    migrate.upgrade_results(self.local, self._origin)
+                    if not overwrite:
+                        self._require_same_origin()
+                    yield
+                for shard in self._gathered:  # only now are their results safe in this file
+                    shard._remove()
+            finally:
+                self.local, self._held, self._gathered = self._stored, None, []
 
     def fill(
         self,
-        title: str,
-        items: Callable[[], Iterable[T]],
-        work: Callable[[Iterable[T]], Iterator[Result]],
-        identify: Callable[[T], Identity] = lambda item: Identity(None, repr(item)),
+        items: Iterable[T],
+        work: Callable[[Iterable[T]], Iterable[Result]],
+        identify: Callable[[T], Identity],
         *,
+        title: str,
         is_sample: bool = False,
-        revise: Callable[[int, Result], Result | None] = lambda _, result: result,
-    ) -> Iterator[Result]:
+        fields: Callable[[T | None, Result], Result] | None = None,
+    ) -> Iterable[Result]:
         """Compute the results that are missing or hold an "error", and return the items' results.
 
-        An error that is marked "no_verdict" is final, since asking again would flatter a judge.
-        `items` must return the same items on every call, and `work` must yield one result for each
-        item that it is given, in order. `title` labels the progress bar. If the items are only a
-        sample of the input, other items' results stay at the end of the file. A result without a
-        hash goes to `revise` with its item's index. That returns it as it should be today, or None
-        if it must be computed again.
+        `items` is iterated more than once. `work` yields one result for each item that it is given,
+        in order. An error that is marked "no_verdict" is final, since asking again would flatter a
+        judge. If the items are a sample of the input, other results stay at the end of the file.
+        `fields` gives further fields, which are brought up to date without any work. Filling the
+        whole file takes in the results of its shards.
         """
-        with exclusive_file(self.path):
-            keys, lines = [identify(item).key() for item in items()], self._lines()
-            before = read_versioned(meta_file(self.path)) if lines else {}
-            kept = {ENGINES: before[ENGINES]} if ENGINES in before else {}
-            write_versioned(meta_file(self.path), self._origin | kept)
-            if not keys:  # as in a shard that has no rows
-                self.path.touch()
-            missing, revised = self._review(match(keys, lines), revise)
-            if revised:
-                hashed = (row | {INPUT_HASH: keys[place].hash} for place, row in revised.items())
-                _append(self.path, hashed, "Updating", 0, len(revised))
-            if lines:
-                log.info(f"{self._name} already holds {len(keys) - len(missing)} results.")
+        with self.held():
+            keys = [identify(item).hash() for item in items]
+            self._gather_shards()
+            missing = self._missing(keys, retry=True)
             if missing:
-                due = (item for place, item in enumerate(items()) if place in missing)
-                rows = (
-                    result | {INPUT_HASH: keys[place].hash}
-                    for result, place in zip(work(due), sorted(missing), strict=True)
-                )
-                _append(self.path, rows, title, len(keys) - len(missing), len(keys))
+                due = (item for place, item in enumerate(items) if place in missing)
+                made = zip(work(due), sorted(missing), strict=True)
+                self._append(made, keys, len(keys) - len(missing), title)
             self._put_in_order(keys, is_sample)
-        return (
-            {name: value for name, value in result.items() if name != INPUT_HASH}
-            for _, result in zip(keys, read_results(self.path), strict=False)
-        )
+            if fields:
+                self._update(items, fields)
+        return _First(self, len(keys))
 
-    def _lines(self) -> list[Line]:
-        """Return the key and the place of every line in the file."""
+    def fill_together(
+        self,
+        items: Sequence[T],
+        work: Callable[[Sequence[T]], Iterable[Result]],
+        identify: Callable[[T], Identity],
+        *,
+        title: str,
+        chunk_size: int,
+    ) -> Iterable[Result]:
+        """Do as `fill` does on all hosts at once, stopping after a chunk if the job is preempted.
+
+        `work` is given one host's share of one chunk. A chunk that lacks any result is computed
+        whole, so that its batches, and with them its bits, are the same in a resumed run. Errors
+        are final, as they would come again.
+        """
+        keys, missing = list[str](), set[int]()
+
+        def begin() -> tuple[list[int], int]:
+            held.enter_context(self.held())
+            keys.extend(identify(item).hash() for item in items)
+            missing.update(self._missing(keys, retry=False))
+            return sorted({place // chunk_size for place in missing}), len(keys) - len(missing)
+
+        def made(chunks: list[int]) -> Iterator[tuple[Result, int]]:
+            for chunk in chunks:
+                places = range(len(items))[chunk * chunk_size : (chunk + 1) * chunk_size]
+                shares = hosts.gather(list(work([items[p] for p in hosts.own_share(places)])))
+                for turn, place in enumerate(places):
+                    if place in missing:
+                        yield shares[turn % len(shares)][turn // len(shares)], place
+                if preemption.requested():
+                    raise Preempted
+
+        def end() -> None:
+            self._put_in_order(keys, is_sample=False)
+            held.close()
+
+        with ExitStack() as held:
+            chunks, done = hosts.on_leader(begin)
+            if hosts.is_leader():
+                self._append(made(chunks), keys, done, title)
+            else:
+                list(made(chunks))
+            hosts.on_leader(end)
+        return _First(self, len(items))
+
+    def write(
+        self, rows: Iterable[Result], report: Callable[[int], dict[str, Any]], is_sample: bool
+    ) -> dict[str, Any]:
+        """Replace the file with `rows`, for work whose results are not one for each item.
+
+        `report` is given their number. It raises to leave the file as it was, or returns what is
+        recorded beside it and returned. A sample that brings nothing new leaves a longer file be.
+        """
+        with self.held():
+            self._refuse_other_shards()
+            with _drafting(self.local) as draft:
+                with open(draft, "wb") as file:
+                    for row in rows:
+                        file.write(_encoded(row))
+                        self.save_if_due()
+                old, new = (list(map(hash, _whole_lines(each))) for each in (self.local, draft))
+                recorded, stays = report(len(new)), set(new)
+                if is_sample and stays < set(old):
+                    log.info(f"{self.path} already holds these rows and more, and stays as it is.")
+                    return recorded
+                self._set_aside([t for t in _whole_lines(self.local) if hash(t) not in stays])
+                # Both digests are recorded, so that either file is known again after a kill.
+                digests = [file_digest(each) for each in (draft, self.local) if each.exists()]
+                self._record(recorded | {"digests": digests})
+                os.replace(draft, self.local)
+        return recorded
+
+    def of(
+        self, items: Iterable[T], identify: Callable[[T], Identity]
+    ) -> Iterator[tuple[T, Result]]:
+        """Yield each of `items` that has a result, with that result. The file must be held."""
+        take = _taker(self._lines())
+        with open(self.local, "rb") as file:
+            for item in items:
+                if line := take(identify(item).hash()):
+                    file.seek(line.offset)
+                    yield item, json.loads(file.readline())
+
+    def _require_same_origin(self) -> None:
+        """Raise InputError if the output holds anything but this origin's results."""
+        meta = self._meta()
+        if not (has_results(self.local) or (self.path != self._stored and self.path.exists())):
+            return
+        remedy = "Remove it, or choose another --out."
+        if "origin" not in meta:
+            raise InputError(f"{self.path} already exists. {remedy}")
+        before = meta["origin"]
+        now = self._resolved
+        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+            raise InputError(
+                f"{self.path} holds results made with another {' and '.join(changed)}. {remedy}"
+            )
+        if "digests" in meta and file_digest(self.local) not in meta["digests"]:
+            raise InputError(f"{self.path} was changed after it was written. {remedy}")
+
+    def _meta(self) -> dict[str, Any]:
+        file = meta_file(self.local)
+        return read_versioned(file) if file.exists() else {}
+
+    def _record(self, notes: dict[str, Any]) -> None:
+        write_versioned(meta_file(self.local), notes | {"origin": self._resolved})
+
+    def _refuse_other_shards(self) -> None:
+        others = (each for each in shards_begun(self._whole) if each.total != self._shard.total)
+        if other := next((each for each in others if has_results(each.file(self._whole))), None):
+            flag = "without --shard" if other == WHOLE else f"with --shard N/{other.total}"
+            raise InputError(
+                f"{other.file(self._whole)} has rows of this output, which would be doubled. "
+                f"Run the command {flag}, or choose another --out."
+            )
+
+    def _gather_shards(self) -> None:
+        """Copy the results of the whole file's shards into it. A shard takes in nothing."""
+        if self._shard != WHOLE:
+            return self._refuse_other_shards()
+        assert self._held
+        shards = [Results(self._whole, self._origin, each) for each in shards_begun(self._whole)]
+        for shard in (each for each in shards if each._shard != WHOLE):
+            self._held.enter_context(shard.held())
+            self._gathered.append(shard)
+        for shard in self._gathered:
+            self._record(self._meta())
+            self._set_aside(list(_whole_lines(replaced_file(shard.local))))
+            _extend(self.local, _whole_lines(shard.local))
+            log.info(f"The results in {shard.path} move into {self.path}.")
+
+    def _remove(self) -> None:
+        for file in (self.path, replaced_file(self._stored), self._stored, meta_file(self._stored)):
+            remove(file)
+
+    def _lines(self) -> list[_Line]:
         return [
-            Line(
-                Key((str(row.get("id")), str(row.get("set"))), row.get(INPUT_HASH)),
+            _Line(
+                row.get(INPUT_HASH) if row.get(ORIGIN_HASH) == self._hash else None,
                 offset,
                 "error" in row and not row.get("no_verdict"),
                 hash(text),
             )
-            for offset, text, row in _parsed_lines(self.path)
+            for offset, text, row in _parsed_lines(self.local)
         ]
 
-    def _review(
-        self, found: Sequence[Line | None], revise: Callable[[int, Result], Result | None]
-    ) -> tuple[set[int], dict[int, Result]]:
-        """Return the indices of the items with no usable line, and the results that are revised."""
-        usable = {place: line for place, line in enumerate(found) if line and not line.has_failed}
-        unhashed = {place: line for place, line in usable.items() if not line.key.hash}
-        unfit, revised = set(), {}
-        for place, text in zip(unhashed, self._texts(unhashed.values()), strict=True):
-            stored = json.loads(text)
-            result = revise(place, stored)
-            if result is None:
-                unfit.add(place)
-            elif result != stored:
-                revised[place] = result
-        if unfit:
-            log.warning(
-                f"{len(unfit)} results in {self._name} are made again: an earlier version may have "
-                "read their rows differently."
-            )
-        return (set(range(len(found))) - usable.keys()) | unfit, revised
-
-    def _put_in_order(self, keys: Sequence[Key], is_sample: bool) -> None:
-        """Rewrite the file in the order of `keys`, and move lines of no item out of it."""
+    def _missing(self, keys: Sequence[str], retry: bool) -> set[int]:
+        """Record the origin, and return the places of the keys that have no result to reuse."""
+        self._record(self._meta() if has_results(self.local) else {})
+        migrate.upgrade_chunks(self.local, self._stored, self._hash, keys)
         lines = self._lines()
-        wanted = [line for line in match(keys, lines) if line]
-        if len(wanted) < len(keys):
-            raise InputError(f"The input of {self._name} changed while it was read.")
-        if is_sample:
-            wanted += lines_of_others(keys, lines)
-        if wanted == lines:
-            return
-        stays = {line.text_hash for line in wanted}
-        if spare := [line for line in lines if not (line.has_failed or line.text_hash in stays)]:
-            with open(replaced_file(self.path), "ab") as file:
-                file.writelines(self._texts(spare))
-            aside = replaced_file(self._name)
-            log.info(
-                f"{len(spare)} results that were replaced or belong to no row are now in {aside}."
-            )
-        self._replace_lines(self._texts(wanted))
+        found = enumerate(map(_taker(lines), keys))
+        missing = {place for place, line in found if not line or (retry and line.has_failed)}
+        if lines:
+            log.info(f"{self.path} already holds {len(keys) - len(missing)} results.")
+        _extend(self.local, [])
+        return missing
 
-    def annotate(
-        self, items: Callable[[], Iterable[T]], fields: Callable[[T | None, Result], Result]
+    def _append(
+        self, made: Iterable[tuple[Result, int]], keys: Sequence[str], done: int, title: str
     ) -> None:
-        """Bring further `fields` of a filled file's results up to date, computing none again.
+        """Write each result as it comes, with the hashes of the item at its place."""
+        with open(self.local, "ab") as file, progress(title, len(keys), done) as show:
+            for count, (result, place) in enumerate(made, start=done + 1):
+                file.write(_encoded(result | {INPUT_HASH: keys[place], ORIGIN_HASH: self._hash}))
+                file.flush()
+                self.save_if_due()
+                show(count, "")
 
-        The results that follow those of a sample's `items` have None as their item.
-        """
+    def _put_in_order(self, keys: Sequence[str], is_sample: bool) -> None:
+        """Rewrite the file in the order of `keys`, and set aside the lines of no item."""
+        lines = self._lines()
+        wanted = [line for line in map(_taker(lines), keys) if line]
+        if is_sample:
+            ours = set(keys)
+            wanted += [line for line in lines if line.key and line.key not in ours]
+        if wanted != lines:
+            stays = {line.text_hash for line in wanted}
+            spare = (line for line in lines if not (line.has_failed or line.text_hash in stays))
+            self._set_aside(list(self._texts(spare)))
+            self._replace(self._texts(wanted))
 
+    def _update(self, items: Iterable[T], fields: Callable[[T | None, Result], Result]) -> None:
         def lines() -> Iterator[tuple[bytes, bool]]:
-            remaining = iter(items())
-            for _, text, result in _parsed_lines(self.path):
+            remaining = iter(items)  # the results after a sample's have no item
+            for _, text, result in _parsed_lines(self.local):
                 new = result | fields(next(remaining, None), result)
                 yield (text, False) if new == result else (_encoded(new), True)
 
-        with exclusive_file(self.path):
-            if any(is_changed for _, is_changed in lines()):
-                self._replace_lines(text for text, _ in lines())
+        if any(is_changed for _, is_changed in lines()):
+            self._replace(text for text, _ in lines())
 
-    def _replace_lines(self, lines: Iterable[bytes]) -> None:
-        draft = self.path.parent / f".{self.path.name}.partial"
-        with open(draft, "wb") as file:
-            file.writelines(lines)
-        os.replace(draft, self.path)
+    def _set_aside(self, texts: Sequence[bytes]) -> None:
+        if texts:
+            _extend(replaced_file(self.local), texts)
+            aside = replaced_file(self._stored)
+            log.info(f"{len(texts)} results that were replaced or fit no row are now in {aside}.")
 
-    def _texts(self, lines: Iterable[Line]) -> Iterator[bytes]:
-        """Yield the text of each line, without opening the file if there are none."""
-        if lines := list(lines):
-            with open(self.path, "rb") as file:
-                for line in lines:
-                    file.seek(line.offset)
-                    yield file.readline()
+    def _replace(self, texts: Iterable[bytes]) -> None:
+        with _drafting(self.local) as draft:
+            _extend(draft, texts)
+            os.replace(draft, self.local)
+
+    def _texts(self, lines: Iterable[_Line]) -> Iterator[bytes]:
+        with open(self.local, "rb") as file:
+            for line in lines:
+                file.seek(line.offset)
+                yield file.readline()
 
 
-def _append(path: Path, rows: Iterable[Any], title: str, done: int, total: int) -> None:
-    """Write each row as it comes, after the file's last complete line, with a progress bar."""
-    with open(path, "ab") as file, progress(title, total, done) as show:
+class _First:
+    """The first `count` results of a file, without their hashes, read anew by each iteration."""
+
+    def __init__(self, results: Results, count: int) -> None:
+        self._results, self._count = results, count
+
+    def __iter__(self) -> Iterator[Result]:
+        for result in islice(read_results(self._results.local), self._count):
+            yield {key: each for key, each in result.items() if key not in _HASHES}
+
+
+def _taker(lines: Sequence[_Line]) -> Callable[[str], _Line | None]:
+    """Return a function that takes a key's first success, or else its last failure, only once."""
+    by_key = defaultdict(list)
+    failures = (line for line in lines if line.has_failed)
+    for line in chain(failures, (line for line in reversed(lines) if not line.has_failed)):
+        by_key[line.key].append(line)
+    return lambda key: by_key[key].pop() if by_key.get(key) else None
+
+
+@contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    """Yield the path of an empty draft of `path`, which is removed unless it is moved."""
+    draft = path.parent / f".{path.name}.partial"
+    draft.write_bytes(b"")
+    try:
+        yield draft
+    finally:
+        remove(draft)
+
+
+def _extend(path: Path, texts: Iterable[bytes]) -> None:
+    """Write `texts` after a file's last complete line, and see that they reach the disk."""
+    with open(path, "ab") as file:
         file.truncate(sum(map(len, _whole_lines(path))))
-        for count, row in enumerate(rows, start=done + 1):
-            file.write(_encoded(row))
-            file.flush()
-            show(count, "")
+        file.writelines(texts)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _encoded(row: Any) -> bytes:
@@ -293,7 +411,7 @@ def _encoded(row: Any) -> bytes:
 def _whole_lines(path: Path) -> Iterator[bytes]:
     """Yield a file's complete lines, without a last line that a killed job left unfinished."""
     if path.exists():
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))
 
 
@@ -308,20 +426,3 @@ def _parsed_lines(path: Path) -> Iterator[tuple[int, bytes, Result]]:
                 raise InputError(f"{path}, line {number}: not a result.") from None
             yield offset, line, result
         offset += len(line)
-
-
-def changed_settings(before: dict[str, Any], origin: dict[str, Any]) -> list[str]:
-    """Return the keys of `origin` whose stored values differ, allowing for former fingerprints."""
-    now, former = json.loads(json.dumps([origin, formerly(origin)]))  # tuples become lists
-    return [
-        key
-        for key in origin
-        if not (_agrees(before.get(key), now[key]) or _agrees(before.get(key), former[key]))
-    ]
-
-
-def _agrees(before: Any, now: Any) -> bool:
-    """Return whether a stored setting equals the current one, ignoring keys added since."""
-    if isinstance(before, dict) and isinstance(now, dict):
-        return all(_agrees(value, now.get(key)) for key, value in before.items())
-    return before == now

@@ -7,14 +7,20 @@ the same prefix first removes all such folders that are not locked.
 import atexit
 import fcntl
 import os
+import pathlib
+import pickle
 import re
 import shutil
 import socket
 import tempfile
 import uuid
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
 @cache
@@ -53,3 +59,23 @@ def _remove_if_abandoned(folder: str) -> None:
         opened.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(folder)
+
+
+class Spool(Generic[T]):
+    """Items that are read once into a temporary file, and can then be iterated many times."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        descriptor, self._path = tempfile.mkstemp(dir=scratch_folder())
+        weakref.finalize(self, pathlib.Path(self._path).unlink, missing_ok=True)
+        self._count = 0
+        with open(descriptor, "wb") as file:
+            for item in items:
+                pickle.dump(item, file)
+                self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[T]:
+        with open(self._path, "rb") as file:
+            yield from (pickle.load(file) for _ in range(self._count))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from gprm_jax.storage.files import Path, copy_file, is_remote
 from gprm_jax.storage.lock import exclusive
-from gprm_jax.storage.results import meta_file, replaced_file
+from gprm_jax.storage.result_file import meta_file, replaced_file
 from gprm_jax.storage.scratch import draft_folder, scratch_folder
 
 UPLOAD_SECONDS = 60.0

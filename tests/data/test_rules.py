@@ -18,7 +18,7 @@ from gprm_jax.pipeline.data.output import TraceOutput
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_rows
 from gprm_jax.storage.files import as_path, file_digest, write_versioned
-from gprm_jax.storage.results import meta_file
+from gprm_jax.storage.result_file import meta_file
 
 ROW = {
     "question": "Ann packs 17 boxes of 14 pens, gives away 29 pens and buys 41. How many has she?",

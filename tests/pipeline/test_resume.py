@@ -18,7 +18,7 @@ from gprm_jax.pipeline.run.run import Run, run_stages
 from gprm_jax.recipe import Recipe, load_recipe
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import as_path
-from gprm_jax.storage.results import ResultFile
+from gprm_jax.storage.result_file import ResultFile
 
 WEIGHTS = "hf/model.safetensors"
 

@@ -25,7 +25,7 @@ from gprm_jax.search.policy import PolicySettings
 from gprm_jax.search.view import show_search
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import as_path, read_versioned, write_versioned
-from gprm_jax.storage.results import meta_file
+from gprm_jax.storage.result_file import meta_file
 from gprm_jax.text.splitting import Splitting
 
 pytestmark = pytest.mark.usefixtures("impatient")

@@ -24,7 +24,7 @@ from gprm_jax.recipe import load_recipe
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import as_path, sampled_bytes, write_versioned
 from gprm_jax.storage.fingerprint import Fingerprint
-from gprm_jax.storage.results import (
+from gprm_jax.storage.result_file import (
     Identity,
     ResultFile,
     default_output,

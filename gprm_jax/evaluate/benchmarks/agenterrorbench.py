@@ -19,7 +19,7 @@ from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.chats import BUDGET, Trajectory
 from gprm_jax.storage.files import Path, entries
-from gprm_jax.storage.results import Result
+from gprm_jax.storage.result_file import Result
 from gprm_jax.text.trace import Trace
 
 MODULES = {

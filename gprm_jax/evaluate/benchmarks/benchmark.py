@@ -9,7 +9,7 @@ from gprm_jax.evaluate.breakdown import Judged
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
 from gprm_jax.read.files.sources import Source
-from gprm_jax.storage.results import Result
+from gprm_jax.storage.result_file import Result
 from gprm_jax.text.trace import Trace
 
 Totals = Mapping[str, Sequence[float]]  # each subset's summed counts

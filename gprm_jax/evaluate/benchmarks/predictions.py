@@ -9,7 +9,7 @@ from typing import Any
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.read.files.row import Row
-from gprm_jax.storage.results import INPUT_HASH
+from gprm_jax.storage.result_file import INPUT_HASH
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.read.files.sources import Source
 from gprm_jax.storage.files import Path, file_digest, read_versioned, remove, write_versioned
 from gprm_jax.storage.lock import exclusive_file
-from gprm_jax.storage.results import json_line, meta_file, require_output_file
+from gprm_jax.storage.result_file import json_line, meta_file, require_output_file
 from gprm_jax.text.trace import Trace
 
 
