@@ -29,6 +29,13 @@ Overwrite = Annotated[
 Limit = Annotated[
     int | None, typer.Option(min=1, help="Read only this many rows from the start of the input.")
 ]
+Shard = Annotated[
+    str | None,
+    typer.Option(
+        metavar="I/N",
+        help="Work only on part I of N, counted from 0, into a file named after that part.",
+    ),
+]
 
 MODEL_HELP = (
     "Give a Hugging Face hub id, a model folder, a run folder, or an OpenAI-compatible "
