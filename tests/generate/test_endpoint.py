@@ -201,6 +201,16 @@ def test_the_model_is_named_or_else_the_only_one():
             ask(server)
 
 
+def test_an_endpoint_is_identified_by_its_address_and_model_however_they_are_spelt(monkeypatch):
+    monkeypatch.setenv("GPRM_API_KEY", "s3cret")
+    same = ["http://a.test", "HTTP://A.test:80/v1/", "http://a.test/v1/chat/completions"]
+    others = ["http://b.test", "https://a.test", "http://a.test:8080", "http://a.test/V1"]
+    # An address that names its model opens no connection.
+    assert {Address(f"{url}#m").fingerprint() for url in same} == {"endpoint http://a.test/v1#m"}
+    names = [f"{url}#m" for url in [same[0], *others]] + [f"{same[0]}#M"]
+    assert len({Address(name).fingerprint() for name in names}) == len(names)
+
+
 def test_only_what_failed_or_was_cut_off_by_a_lower_limit_is_paid_for_again(tmp_path):
     store, request = ReplyStore(as_path(tmp_path / "r"), "m"), replace(QUESTION, n=3)
     replies = iter(["a", choices("b", reason="length"), *[(503, {}, {})] * 3, "c", "whole b"])

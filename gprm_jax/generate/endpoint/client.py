@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 _PREFIX = "GPRM_ENDPOINT_"
 _KEY_VARIABLE = "GPRM_API_KEY"
-_OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?/", re.IGNORECASE)
+_OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com/")
 _OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _LONGEST_WAIT, _LONGEST_BACKOFF = 120, 60
 # How servers say that a prompt does not fit, which no other choice of fields would mend.
@@ -72,8 +72,9 @@ class Address:
                 "An endpoint looks like https://host/v1#model, without a user name or a query. "
                 f"Put its key in {_KEY_VARIABLE}."
             )
-        self.url = self.url.rstrip("/").removesuffix("/chat/completions")
-        self.url += "" if parts.path.strip("/") else "/v1"
+        host = parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+        path = parts.path.rstrip("/")
+        self.url = f"{parts.scheme}://{host}{(path or '/v1').removesuffix('/chat/completions')}"
         is_openai = bool(_OPENAI.match(self.url))
         variables = ["OPENAI_API_KEY", _KEY_VARIABLE] if is_openai else [_KEY_VARIABLE]
         self._key = next(filter(None, map(os.environ.get, variables)), "").strip()
@@ -120,12 +121,12 @@ class Address:
         return listed["data"][0]
 
     def fingerprint(self) -> str:
-        """Identify the model by name alone, since a restarted server often has another URL.
+        """Identify the model by its address and name, since an endpoint's weights are unknown.
 
-        `gprm serve` gives the fingerprint of its weights.
+        `gprm serve` gives the fingerprint of its weights, so it may move to another address.
         """
         served = self.served_judge
-        return served["model"] if served else f"endpoint {self.short_name}"
+        return served["model"] if served else f"endpoint {self.url}#{self.short_name}"
 
     def quote(self, said: object) -> str:
         """Return a server's message as one short line, without the API key that some echo."""

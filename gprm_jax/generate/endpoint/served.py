@@ -11,6 +11,7 @@ from gprm_jax.generate.endpoint.client import Address, CallFailed, retry_seconds
 from gprm_jax.generate.generator import Completion, Cost, Request, failure
 
 COST_HEADER = "GPRM-Cost"  # calls, prompt tokens and completion tokens, with commas between
+JUDGE_HEADER = "GPRM-Judge"  # the hash that /v1/models lists as "judge"
 _MOST_CONCURRENCY = 256
 
 
