@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from gprm_jax.errors import InputError
-from gprm_jax.model.memo import Memo
-from gprm_jax.model.pieces import CACHE_BYTES, Ids, PieceEncoder, TokenBound, joined
+from gprm_jax.model.pieces import Ids, PieceEncoder, cached_ids
 from gprm_jax.storage.files import Path, read_json
 
 _CONTEXT_CHARACTERS = 32
@@ -38,10 +38,6 @@ def split_prefill(messages: Sequence[Message]) -> tuple[list[Message], str]:
     return turns, prefill
 
 
-# The key of the prompt cache: the messages, and whether thinking mode is on.
-_Chat = tuple[tuple[Message, ...], bool]
-
-
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
 
@@ -68,9 +64,9 @@ class ChatTokenizer:
         self.added_tokens: tuple[str, ...] = tuple(self._hf.get_added_vocab())
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = self._find_stop_ids()
-        self._pieces, self._bound = PieceEncoder(self._backend), TokenBound(self._backend)
+        self._pieces = PieceEncoder(self._backend)
         # Prompts recur: each is used for sampling, and then again to score each sample.
-        self._prompts = Memo(self._encode_chat, self._size_of_chat, CACHE_BYTES)
+        self._prompts = cached_ids(self._encode_chat)
 
     @property
     def can_think(self) -> bool:
@@ -108,36 +104,30 @@ class ChatTokenizer:
 
     def prompt_ids(self, messages: tuple[Message, ...], thinking: bool) -> tuple[int, ...]:
         """Return the ids of the rendered chat. Text that was seen before comes from a cache."""
-        return self._prompts[messages, thinking]
+        return self._prompts(messages, thinking)
 
     def prompt_length(self, messages: tuple[Message, ...], thinking: bool, limit: int) -> int:
         """Count a prompt's tokens.
 
-        For a huge prompt that is sure to exceed `limit`, return a lower bound above `limit`, which
-        avoids tokenising it.
+        A huge prompt that would exceed `limit` even if every token were the vocabulary's longest is
+        not tokenised. It gets that count, which is a lower bound.
         """
-        text = self._render(messages, thinking)
-        if len(text) > max(_HUGE_CHARACTERS, 4 * limit):
-            # Count up to twice the limit, so that the user can see that the prompt is far too long.
-            fewest = self._bound.at_least(text, enough=2 * limit)
-            if fewest > limit:
-                return fewest
-        pieces = self._pieces.pieces(text)
-        length = sum(map(len, pieces))
-        if length <= limit:  # its ids are likely to be asked for next
-            self._prompts.keep((messages, thinking), joined(pieces))
-        return length
+        characters = sum(len(message.content) for message in messages)
+        if characters > _HUGE_CHARACTERS and (fewest := characters // self._longest_token) > limit:
+            return fewest
+        return len(self.prompt_ids(messages, thinking))
 
     def clear_cache(self) -> None:
         """Forget every text that has been tokenised."""
-        self._prompts.clear()
+        self._prompts.cache_clear()
         self._pieces.clear()
 
-    def _encode_chat(self, chat: _Chat) -> Ids:
-        return self._pieces.encode(self._render(*chat))
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
 
-    def _size_of_chat(self, chat: _Chat, ids: Ids) -> int:
-        return self._pieces.size("".join(message.content for message in chat[0]), ids)
+    def _encode_chat(self, messages: tuple[Message, ...], thinking: bool) -> Ids:
+        return self._pieces.encode(self._render(messages, thinking))
 
     def _render(self, messages: Sequence[Message], thinking: bool, answer: bool = True) -> str:
         turns, prefill = split_prefill(messages)

@@ -15,7 +15,6 @@ from gprm_jax.judge.scoring import TokenScoring
 from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.model import pieces
 from gprm_jax.model.io.from_scratch import ScratchModel
-from gprm_jax.model.memo import Memo
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
 from gprm_jax.storage.files import as_path
 
@@ -140,15 +139,6 @@ def test_a_solution_is_tokenised_about_once(load, kind, word, monkeypatch):
     assert 1 <= sum(lengths) / sum(map(len, steps)) < 1.3
 
 
-@pytest.mark.parametrize("kind", ["qwen", "smollm", "scratch", "metaspace", "rstrip", "stripping"])
-def test_the_lower_bound_never_exceeds_the_count(load, kind):
-    tokenizer, rng = load(kind), random.Random(2)
-    texts = [part * 300 for part in [*AWKWARD, "=", "e\u0301", "a\x04", "한"]]
-    texts += [awkward(rng, 15_000), "<x>" + " " * 20_000]
-    for text in texts:
-        assert tokenizer._bound.at_least(text, 10**9) <= len(tokenizer.encode(text))
-
-
 @pytest.mark.parametrize("kind", ["qwen", "smollm", "scratch", "metaspace"])
 def test_a_huge_step_is_refused_or_dropped_without_being_tokenised(load, kind, monkeypatch):
     tokenizer = load(kind)
@@ -205,9 +195,10 @@ def test_a_verdicts_tokens_are_found_wherever_it_stands(load, kind):
         assert request.continuations[0] == answer.text[reach[first] : reach[last]]
 
 
-def test_a_memo_keeps_to_its_budget_under_threads():
-    memo = Memo(lambda key: "x" * key, lambda _, value: len(value), budget=10_000)
-    keys = random.Random(5).choices([*range(1000, 1100), 20_000], k=2000)
+def test_the_cache_of_ids_keeps_to_its_budget_under_threads(monkeypatch):
+    monkeypatch.setattr(pieces, "_CACHED_TOKENS", 10_000)
+    encode = pieces.cached_ids(lambda length: (0,) * length)
+    lengths = random.Random(5).choices([*range(1000, 1100), 20_000], k=2000)
     with ThreadPoolExecutor(4) as pool:
-        assert list(map(len, pool.map(memo.__getitem__, keys))) == keys
-    assert 0 < sum(memo) + sum(memo._old) <= 20_000
+        assert list(map(len, pool.map(encode, lengths))) == lengths
+    assert 0 < sum(map(len, encode.cache.values())) <= 10_000
