@@ -20,10 +20,10 @@ from gprm_jax.errors import GprmError, InputError, Unavailable, explain, summari
 T = TypeVar("T")
 
 # Barriers wait almost for ever: heartbeats detect a dead host, and the watchdog a hung one.
-PATIENCE_SECONDS = 7 * 24 * 3600
+BARRIER_SECONDS = 7 * 24 * 3600
 HEARTBEAT_TIMEOUT_SECONDS = 100
 
-_meetings = itertools.count()
+_rounds = itertools.count()
 
 
 def join() -> None:
@@ -101,6 +101,11 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def place() -> tuple[int, int]:
+    """Return this host's number and the number of hosts."""
+    return jax.process_index(), jax.process_count()
+
+
 def own_share(items: Sequence[T]) -> Sequence[T]:
     """Return this host's share of `items`, which are dealt out to the hosts round-robin."""
     return items[jax.process_index() :: jax.process_count()]
@@ -111,10 +116,10 @@ def gather(value: T) -> list[T]:
 
     A host that has failed inside `together` sends its error instead, which all hosts then raise.
     """
-    return [value] if jax.process_count() == 1 else _meet({"value": value})
+    return [value] if jax.process_count() == 1 else _all_gather({"value": value})
 
 
-def _meet(offering: dict[str, Any]) -> list[Any]:
+def _all_gather(message: dict[str, Any]) -> list[Any]:
     """All-gather each host's value or error. Return the values, or raise the first error."""
     # Device collectives give up on a late host after minutes; the coordination service waits.
     client = distributed.global_state.client
@@ -122,18 +127,18 @@ def _meet(offering: dict[str, Any]) -> list[Any]:
         raise InputError(
             "This slice has several hosts. Run the command with --distributed on each."
         )
-    meeting = next(_meetings)
-    client.key_value_set(f"gprm/{meeting}/{jax.process_index()}", json.dumps(offering))
-    client.wait_at_barrier(f"gprm-{meeting}", PATIENCE_SECONDS * 1000)
-    brought = dict(client.key_value_dir_get(f"gprm/{meeting}/"))
-    if is_leader() and meeting:
-        client.key_value_delete(f"gprm/{meeting - 1}/")
-    offerings = [json.loads(brought[f"gprm/{meeting}/{n}"]) for n in range(jax.process_count())]
-    if failure := next((each for each in offerings if "error" in each), None):
+    number = next(_rounds)
+    client.key_value_set(f"gprm/{number}/{jax.process_index()}", json.dumps(message))
+    client.wait_at_barrier(f"gprm-{number}", BARRIER_SECONDS * 1000)
+    received = dict(client.key_value_dir_get(f"gprm/{number}/"))
+    if is_leader() and number:
+        client.key_value_delete(f"gprm/{number - 1}/")
+    messages = [json.loads(received[f"gprm/{number}/{n}"]) for n in range(jax.process_count())]
+    if failure := next((each for each in messages if "error" in each), None):
         error = with_status(failure["error"], failure["status"])
         error.all_hosts_know = True
         raise error
-    return [each["value"] for each in offerings]
+    return [each["value"] for each in messages]
 
 
 def add_up(counts: dict[str, float]) -> dict[str, float]:
@@ -154,7 +159,7 @@ def together(work: Callable[[], T]) -> list[T]:
         if not (known := explain(error, is_distributed=True)):
             traceback.print_exc()
             known = GprmError(f"Host {jax.process_index()} failed ({summarise(error)}).")
-        return _meet({"error": str(known), "status": known.exit_status})
+        return _all_gather({"error": str(known), "status": known.exit_status})
     return gather(result)
 
 

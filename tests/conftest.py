@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 # Before JAX starts: no accelerator probing, no cloud metadata, and eight simulated devices.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -18,18 +19,16 @@ os.environ.setdefault(
 )
 # A suite that is started in the background inherits a SIGINT that is ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# Test processes compile the same few programs; one run of the suite shares them.
 if "GPRM_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="gprm-tests-")
     os.environ["GPRM_TEST_SCRATCH"] = _scratch.name
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.environ["GPRM_TEST_SCRATCH"] + "/compiled")
+# Tests compile the same few programs, which are kept for all processes and for later runs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from support import SMOLLM, gprm, save_tiny_model
+from support import SMOLLM, gprm, only_one_device, save_tiny_model
 
 from gprm_jax.console import show_messages
 
@@ -81,13 +80,7 @@ def smollm():
 
 @pytest.fixture(scope="module")
 def one_device():
-    """Hide all but one of the simulated devices, which on two cores only slow a whole run down."""
-    import jax
-
-    first = jax.devices()[:1]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "devices", lambda: first)
-        patch.setattr(jax, "local_devices", lambda: first)
+    with only_one_device():
         yield
 
 

@@ -1,11 +1,14 @@
 """Small models, shared files and the command line, for all tests."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +18,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"  # small made-up files, in the shapes that other tools write
 COMMAND = [sys.executable, "-m", "gprm_jax"]
+# These count devices, start the watchdog or change JAX's settings.
+_NEEDS_OWN_PROCESS = {"run", "sft", "dpo", "grpo", "doctor", "plan", "serve"}
 
 TINY = {
     "vocab_size": 384,
@@ -128,13 +133,38 @@ def environment(devices=1, **variables):
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | variables
 
 
+@contextmanager
+def only_one_device():
+    """Hide all but one of the simulated devices, which on two cores only slow a whole run down."""
+    import jax
+
+    first = jax.devices()[:1]
+    with patch("jax.devices", lambda: first), patch("jax.local_devices", lambda: first):
+        yield
+
+
+def _run_here(arguments):
+    from gprm_jax import cli
+
+    status, out, err = 0, io.StringIO(), io.StringIO()
+    with only_one_device(), redirect_stdout(out), redirect_stderr(err):
+        try:
+            with patch("sys.argv", ["gprm", *arguments]), patch.object(cli, "end_on_ctrl_c"):
+                cli.main()
+        except SystemExit as exit:
+            status = exit.code or 0
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
 def gprm(*arguments, status=0, devices=1, fresh=False):
-    """Run the command in a process of its own. No failure may show a traceback."""
+    """Run the command, in this process if it can be. No failure may show a traceback."""
     arguments, env = list(map(str, arguments)), environment(devices)
     if fresh:  # for variables that a library reads when it is imported
         done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=env)
-    else:
+    elif devices > 1 or arguments[0] in _NEEDS_OWN_PROCESS:
         done = run_forked(arguments, env)
+    else:
+        done = _run_here(arguments)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done

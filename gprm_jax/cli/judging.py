@@ -1,5 +1,6 @@
 """The `gprm judge` command, which judges a file of solutions."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -65,13 +66,7 @@ def judge(
         bool,
         typer.Option("--dry-run", help="Estimate the calls and tokens, and judge nothing."),
     ] = False,
-    shard: Annotated[
-        str | None,
-        typer.Option(
-            metavar="I/N",
-            help="Judge only part I of N, counted from 0, into a file named after that part.",
-        ),
-    ] = None,
+    shard: options.Shard = None,
     distributed: options.Distributed = False,
 ) -> None:
     """Judge each solution in a file, step by step."""
@@ -84,25 +79,33 @@ def judge(
     from gprm_jax import hosts
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline import judge as job
-    from gprm_jax.pipeline.judge_output import Output, Shard
+    from gprm_jax.pipeline.judge_output import Output
     from gprm_jax.read.files.sources import Source
     from gprm_jax.storage.files import as_path
+    from gprm_jax.storage.outputs import Shard
 
     if distributed:
         hosts.join()
     source = Source(file, columns_of(reading))
-    rows = job.TraceFile(source, limit, Shard.parse(shard or "0/1"))
-    first = rows.first_trace()  # a useless file is refused before a model is fetched
-    choice = JudgeChoice(model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens)
+    part = Shard(*hosts.place()) if distributed and not dry_run else Shard.parse(shard)
+    rows = job.TraceFile(source, limit, part)
+    chosen = partial(
+        JudgeChoice, model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens
+    )
     if show_prompt:
-        prompt = choice.first_prompt(first)
+        first = rows.first_trace()
+        prompt = chosen().first_prompt(first)
         return options.finish({"prompt": prompt}, as_json, lambda _: print(printable(prompt)))
     if dry_run or not out:
-        return options.finish(job.estimate(rows, choice), as_json, job.show_estimate)
+        rows.require_a_trace()
+        return options.finish(job.estimate(rows, chosen()), as_json, job.show_estimate)
     output = Output(as_path(out), combine, keep_columns, bool(source.columns.solutions))
-    run = job.judge_on_all_hosts if distributed else job.judge_file
-    result = run(rows, output, choice, stop_at_error)
-    if show:
-        job.show_judgments(rows, output)
+    rows.require_a_trace()  # a useless file is refused before a model is fetched
+    if distributed:
+        result = job.judge_on_all_hosts(rows, output, chosen(), stop_at_error)
+    else:
+        result = (judged := job.judge_file(rows, output, chosen(), stop_at_error)).summary()
+        if show:
+            job.show_judgments(rows, judged)
     options.finish(result, as_json)
     options.exit_if_any_failed(result, f"of {result['traces']} rows could not be judged.")

@@ -1,12 +1,17 @@
 """The options and output helpers that several commands share."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
 from gprm_jax.console import say
+from gprm_jax.errors import InputError
+
+_NEVER_OVERRIDDEN = {"--model", "--policy", "--teacher", "--protocol", "--data", "--gold"}
 
 Overrides = Annotated[
     list[str] | None,
@@ -79,9 +84,23 @@ CacheTokens = Annotated[
 ]
 
 
+class _Group(TyperGroup):
+    """A group whose commands refuse a second model or input, where the last would silently win."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        given = Counter(argument.partition("=")[0] for argument in rest)
+        for option in command.params if command else ():
+            flag = option.opts[0]
+            if flag in _NEVER_OVERRIDDEN and given[flag] > 1 and not option.multiple:
+                raise InputError(f"{name} takes one {flag}. Run it once for each.")
+        return name, command, rest
+
+
 def group(summary: str) -> typer.Typer:
     """Return a group of commands with plain-text help and plain tracebacks."""
     return typer.Typer(
+        cls=_Group,
         help=summary,
         no_args_is_help=True,
         add_completion=False,

@@ -56,8 +56,8 @@ def search(
         str | None,
         typer.Option(
             metavar="FILE",
-            help="Local JSON Lines file for the graded solutions; a rerun resumes it. By default, "
-            "a file in runs/search.",
+            help="JSON Lines file for the graded solutions, local or gs://; a rerun resumes it. "
+            "By default, a file in runs/search.",
         ),
     ] = None,
     n: Annotated[
@@ -167,6 +167,7 @@ def search(
     seed: options.Seed = 0,
     dtype: options.Dtype = "auto",
     cache_tokens: options.CacheTokens = None,
+    shard: options.Shard = None,
     as_json: options.Json = False,
 ) -> None:
     """Use a judge to pick the best solutions to maths problems.
@@ -175,6 +176,8 @@ def search(
     """
     if method == "guided" and not (policy and model):
         raise InputError("Guided search needs --policy and --model.")
+    if shard and not out:
+        raise InputError("--shard needs --out, where a run without --shard gathers the shards.")
     if method != "guided" and max_steps != _GUIDED_STEPS:
         log.warning(
             "--max-steps is for guided search. To merge a solution's steps, give --merge-steps."
@@ -187,7 +190,9 @@ def search(
     from gprm_jax.search.policy import PolicySettings
     from gprm_jax.search.view import show_search
     from gprm_jax.storage.files import as_path
+    from gprm_jax.storage.outputs import Shard
 
+    part = Shard.parse(shard)
     grading, n = Grading(regrade, grading_seconds, answer_pattern), n or (8 if policy else None)
     columns = columns_of(reading | {"max_steps": merge_steps})
     source = Source(file, columns if gold else replace(columns, gold=gold_column))
@@ -209,7 +214,7 @@ def search(
         dtype,
         GuidedSettings(n or 1, look_ahead, max_steps) if method == "guided" else None,
     )
-    result = job.run(problems, combine, as_path(out) if out else None)
+    result = job.run(problems, combine, as_path(out) if out else None, limit, part)
     options.finish(result, as_json, show_search)
     options.exit_if_any_failed(
         result, "problems failed and are left out. The same command tries them again."

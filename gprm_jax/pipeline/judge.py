@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import islice, tee
-from typing import Any
-
-import jax
+from functools import cached_property
+from itertools import chain, groupby, islice, tee
+from typing import Any, NamedTuple
 
 from gprm_jax import hosts
 from gprm_jax.console import output
@@ -18,13 +16,14 @@ from gprm_jax.generate.generator import Usage
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.pipeline.judge_output import WHOLE, Item, Output, Shard
-from gprm_jax.pipeline.unhashed import trusted_step_counts
+from gprm_jax.pipeline.judge_output import Item, Output
+from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import UNREADABLE, BadRow, read_with_rows
 from gprm_jax.storage.files import Path
-from gprm_jax.storage.result_file import Identity, Result, ResultFile, read_results
-from gprm_jax.storage.working_copy import working_copy
+from gprm_jax.storage.outputs import WHOLE, Shard, is_parquet
+from gprm_jax.storage.results import Identity, Result, Results, read_results
+from gprm_jax.storage.scratch import Spool
 from gprm_jax.text.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -32,115 +31,127 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TraceFile:
-    """The input of `gprm judge`: one shard of the first `limit` rows of a source of traces."""
+    """The input of `gprm judge`: one shard of the first `limit` rows of a source of traces.
+
+    Iterating yields each trace, or a BadRow, with its row. Only the first time reads the source.
+    """
 
     source: Source
     limit: int | None
     shard: Shard = WHOLE
 
-    def items(self, funnel: Funnel | None = None) -> Iterator[Item]:
-        """Yield each trace, or a BadRow if it is unreadable, with its row. `funnel` counts them."""
-        return read_with_rows(self.source, funnel, limit=self.limit, every=self.shard)
+    def __iter__(self) -> Iterator[Item]:
+        return chain.from_iterable(self._rows)
+
+    @cached_property
+    def _rows(self) -> Spool[list[Item]]:
+        funnel = Funnel("")
+        items = read_with_rows(self.source, funnel, limit=self.limit, every=self.shard)
+        rows = Spool(list(each) for _, each in groupby(items, lambda item: item[1].place))
+        for reason, count in funnel.dropped.items():
+            if reason != UNREADABLE:
+                log.info(f"{count} rows were left out: {reason}.")
+        return rows
+
+    def require_a_trace(self) -> None:
+        """Raise InputError if no row, in this shard or another, can be judged."""
+        if not any(isinstance(row, Trace) for row, _ in self):
+            self.first_trace()
 
     def first_trace(self) -> Trace:
-        """Return the first readable trace, or raise InputError if there is none."""
+        """Return the first readable trace without reading on, or raise InputError."""
         first_problem = ""
-        for row, _ in replace(self, shard=WHOLE).items():
+        for row, _ in read_with_rows(self.source, limit=self.limit):
             if isinstance(row, Trace):
                 return row
             first_problem = first_problem or row.error
         raise InputError(f"No row can be judged. {first_problem}")
 
 
+class Judged(NamedTuple):
+    """What judging a file gave: where the judgments are, their counts, and the tokens spent."""
+
+    path: Path
+    results: Iterable[Result]
+    health: Health
+    usage: Usage
+
+    def summary(self) -> dict[str, Any]:
+        """Return the result of the command."""
+        return {"out": str(self.path), **self.health.summary(), "usage": self.usage.cost._asdict()}
+
+
 def judge_file(
     file: TraceFile, out: Output, choice: JudgeChoice, stop_at_error: bool = False
-) -> dict[str, Any]:
-    """Write a judgment of each row to `out`, resuming earlier work, and return a summary."""
-    path, health, usage = _judge_shard(file, out, choice, stop_at_error)
-    return {"out": str(path), **health.summary(), "usage": usage.cost._asdict()}
+) -> Judged:
+    """Write a judgment of each row to `out`, resuming earlier work."""
+    file.source.refuse_as_output(file.shard.file(out.path))
+    origin = {"input": file.source, **choice.origin(), "stop_at_error": stop_at_error}
+    results, usage = Results(out.path, origin, file.shard), Usage()
 
+    def work(items: Iterable[Item]) -> Iterator[Result]:
+        nonlocal usage
+        is_one_solution = len(list(islice(file, 2))) == 1
+        judging = choice.judging("interactive" if is_one_solution else "file", results.local)
+        usage, (in_order, ahead) = judging.generator.usage, tee(items)
+        traces = (row for row, _ in ahead if isinstance(row, Trace))
+        judgments = judging.stream(traces, stop_at_error)
+        for item in in_order:
+            row = item[0]
+            judgment = next(judgments) if isinstance(row, Trace) else Judgment(**vars(row))
+            if judgment.error:
+                log.error(f"Row {judgment.id} was not judged: {judgment.error}")
+            result = judgment.to_dict()
+            yield result | out.line_fields(item, result)
 
-def judge_on_all_hosts(
-    file: TraceFile, out: Output, choice: JudgeChoice, stop_at_error: bool
-) -> dict[str, Any]:
-    """Have each host judge the shard with its own number, and return a summary of them all."""
-    own = replace(file, shard=Shard(jax.process_index(), jax.process_count()))
-
-    def judge_own() -> list[Any]:
-        path, health, usage = _judge_shard(own, out, choice, stop_at_error)
-        return [str(path), vars(health), usage.cost._asdict()]
-
-    paths, counts, costs = zip(*hosts.together(judge_own), strict=True)
-    count, cost = ({key: sum(h[key] for h in each) for key in each[0]} for each in (counts, costs))
-    return {
-        "out": paths[own.shard.number],
-        "shards": paths,
-        **Health(**count).summary(),
-        "usage": cost,
-    }
-
-
-def _judge_shard(
-    file: TraceFile, out: Output, choice: JudgeChoice, stop_at_error: bool
-) -> tuple[Path, Health, Usage]:
-    """Judge the rows of `file`, and return the output's path, its counts and the tokens spent."""
-    out.require_usable()
-    out.warn_of_other_sharding(file.shard)
-    (out := out.of(file.shard)).require_usable()
-    file.source.refuse_as_output(out.path)
-    origin = {"input": file.source.fingerprint(), **choice.origin()}
-    origin["stop_at_error"] = stop_at_error or None  # files that do not say have every step
-    is_one_solution, usage = len(list(islice(file.items(), 2))) == 1, Usage()
-    step_counts = cache(lambda: trusted_step_counts(file.source, file.limit))
-
-    def if_still_valid(place: int, result: Result) -> Result | None:
-        return result if len(result.get("steps", ())) == step_counts()[place] else None
-
-    with working_copy(out.results) as (path, upload_if_due):
-        results, is_sample = ResultFile(path, origin, out.results), file.limit is not None
-        if is_bare := out.leaves_out_scores(path):
-            log.info(f"{out.path} was begun without scores. To add them, give --combine.")
-
-        def work(items: Iterable[Item]) -> Iterator[Result]:
-            nonlocal usage
-            judging = choice.judging("interactive" if is_one_solution else "file", path)
-            usage, (in_order, ahead) = judging.generator.usage, tee(items)
-            traces = (row for row, _ in ahead if isinstance(row, Trace))
-            judgments = judging.stream(traces, stop_at_error)
-            for item in in_order:
-                row = item[0]
-                judgment = next(judgments) if isinstance(row, Trace) else Judgment(**vars(row))
-                if judgment.error:
-                    log.error(f"Row {judgment.id} was not judged: {judgment.error}")
-                result = judgment.to_dict()
-                yield result if is_bare else result | out.line_fields(item, result)
-                upload_if_due()
-
-        rows = results.fill(
-            "Judging", file.items, work, _identity, is_sample=is_sample, revise=if_still_valid
+    with results.held():
+        is_sample = file.limit is not None
+        judged = results.fill(
+            file, work, _identity, title="Judging", is_sample=is_sample, fields=out.line_fields
         )
-        health = Health.of(map(Judgment.from_dict, rows))
-        if not is_bare:
-            results.annotate(file.items, out.line_fields)
-        if out.is_parquet:
-            judged = zip(file.items(), read_results(path), strict=False)
-            out.write_table(judged, file.source, file.limit)
-    _say_rows_left_out(file)
+        health = Health.of(map(Judgment.from_dict, judged))
+        if is_parquet(out.path):
+            _write_table(file, out, results, health.traces)
     health.report()
     log.info(
         f"This run made {usage.calls:,} calls, with {usage.prompt_tokens:,} prompt and "
         f"{usage.completion_tokens:,} completion tokens."
     )
-    return out.path, health, usage
+    return Judged(results.path, judged, health, usage)
 
 
-def _say_rows_left_out(file: TraceFile) -> None:
-    funnel = Funnel("")
-    for _ in file.items(funnel):
-        pass
-    for reason, count in funnel.dropped.items():
-        if reason != UNREADABLE:
-            log.info(f"{count} rows were left out: {reason}.")
+def _write_table(file: TraceFile, out: Output, results: Results, judged: int) -> None:
+    """Write every stored judgment to the Parquet file, also those beyond this run's limit."""
+    if sum(1 for _ in read_results(results.local)) > judged:
+        file = replace(file, limit=None)
+    # All shards take their columns' types from the same rows, so that they read as one table.
+    rows: Iterable[Row] = Spool(_rows_for_types(file) if out.keep_columns else ())
+    out.write_table(results.path, results.of(file, _identity), rows, file.source)
+
+
+def _rows_for_types(file: TraceFile) -> Iterable[Row]:
+    if file.shard == WHOLE:
+        return (row for row, _ in groupby(file, lambda item: item[1]))
+    return islice(file.source.rows(), file.limit)
+
+
+def judge_on_all_hosts(
+    file: TraceFile, out: Output, choice: JudgeChoice, stop_at_error: bool
+) -> dict[str, Any]:
+    """Have each host judge its own shard, which is `file`, and return a summary of them all."""
+
+    def judge_own() -> list[Any]:
+        path, _, health, usage = judge_file(file, out, choice, stop_at_error)
+        return [str(path), vars(health), usage.cost._asdict()]
+
+    paths, counts, costs = zip(*hosts.together(judge_own), strict=True)
+    count, cost = ({key: sum(h[key] for h in each) for key in each[0]} for each in (counts, costs))
+    return {
+        "out": paths[file.shard.number],
+        "shards": paths,
+        **Health(**count).summary(),
+        "usage": cost,
+    }
 
 
 def _identity(item: Item) -> Identity:
@@ -151,7 +162,7 @@ def _identity(item: Item) -> Identity:
 def estimate(file: TraceFile, choice: JudgeChoice) -> dict[str, int]:
     """Return the calls and tokens that judging every step would take, without loading weights."""
     counts, likely, most = dict.fromkeys(("traces", "unreadable", "steps"), 0), Usage(), Usage()
-    for trace, _ in file.items():
+    for trace, _ in file:
         if isinstance(trace, BadRow):
             counts["unreadable"] += 1
             continue
@@ -174,9 +185,8 @@ def show_estimate(result: dict[str, Any]) -> None:
     )
 
 
-def show_judgments(file: TraceFile, out: Output) -> None:
-    """Print each judgment in `out` together with the solution that it judges."""
+def show_judgments(file: TraceFile, judged: Judged) -> None:
+    """Print each judgment together with the solution that it judges."""
     console = output()
-    with working_copy(out.of(file.shard).results) as (path, _):
-        for (row, _), result in zip(file.items(), read_results(path), strict=False):
-            console.print(Judgment.from_dict(result, row if isinstance(row, Trace) else None), "")
+    for (row, _), result in zip(file, judged.results, strict=True):
+        console.print(Judgment.from_dict(result, row if isinstance(row, Trace) else None), "")

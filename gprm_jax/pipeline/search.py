@@ -27,7 +27,6 @@ from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judging import Judging
 from gprm_jax.model.io.stored import StoredModel
-from gprm_jax.pipeline.former_search import default_search_output, update_input_hash
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.problems import Problem, read_problems, with_gold
 from gprm_jax.read.rows import Sampled
@@ -37,13 +36,8 @@ from gprm_jax.search.guided import GuidedSettings, search_all
 from gprm_jax.search.policy import Policy, PolicySettings
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path
-from gprm_jax.storage.result_file import (
-    Identity,
-    Result,
-    ResultFile,
-    meta_file,
-    require_output_file,
-)
+from gprm_jax.storage.outputs import WHOLE, Shard, default_output, meta_file, require_output_file
+from gprm_jax.storage.results import Identity, Origin, Result, Results, origin_hash
 from gprm_jax.text.splitting import Splitting
 
 log = logging.getLogger(__name__)
@@ -59,24 +53,26 @@ class Grading:
     seconds: float = 5  # the time limit for one comparison
     pattern: str | None = None  # a regular expression whose last match is the answer
 
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise InputError(f"--answer-pattern is no regular expression: {error}.") from None
+
 
 def problems_to_search(
     source: Source, gold: Source | None, limit: int | None, samples: bool, grading: Grading
 ) -> list[Problem]:
-    """Return the first `limit` problems of each set, checked before any model is loaded.
+    """Return every problem, after checking the first `limit` of each set, with no model loaded.
 
     `gold` supplies gold answers, and `samples` says whether a policy will write the solutions.
     Problems without a gold answer are returned too, as long as one problem can be graded.
     """
-    try:
-        re.compile(grading.pattern or "")
-    except re.error as error:
-        raise InputError(f"--answer-pattern is no regular expression: {error}.") from None
-    sets = groupby(read_problems(source, needs_solutions=not samples), lambda problem: problem.set)
-    problems = [problem for _, each in sets for problem in islice(each, limit)]
-    if not problems:
+    every = list(read_problems(source, needs_solutions=not samples))
+    if not every:
         raise InputError(f"{source.name} holds no rows.")
-    problems = with_gold(problems, gold) if gold else problems
+    every = with_gold(every, gold) if gold else every
+    problems = _first_of_each_set(every, limit)
     for problem in problems:
         if not (samples or problem.sampled):
             raise InputError(
@@ -88,7 +84,12 @@ def problems_to_search(
             f"No problem in {source.name} has a gold answer. "
             "Name its column with --gold-column, or give --gold FILE."
         )
-    return problems
+    return every
+
+
+def _first_of_each_set(problems: list[Problem], limit: int | None) -> list[Problem]:
+    sets = groupby(problems, lambda problem: problem.set)
+    return [problem for _, each in sets for problem in islice(each, limit)]
 
 
 @dataclass
@@ -107,8 +108,16 @@ class Search:
     dtype: str
     guided: GuidedSettings | None = None
 
-    def run(self, problems: list[Problem], combine: str, out: Path | None) -> dict[str, Any]:
-        """Search and grade every problem, resuming from `out`, and return the accuracies."""
+    def run(
+        self,
+        every: list[Problem],
+        combine: str,
+        out: Path | None,
+        limit: int | None = None,
+        shard: Shard = WHOLE,
+    ) -> dict[str, Any]:
+        """Search the first `limit` problems of each set, resuming `out`, and return accuracies."""
+        problems = _first_of_each_set(every, limit)
         name = "guided" if self.guided else "best-of-n"
         uses_flags = not (self.policy or self.grading.regrade)
         given, problems = problems, [each for each in problems if each.can_be_graded(uses_flags)]
@@ -127,26 +136,27 @@ class Search:
             "no_gold": len(given) - len(problems),
         }
         with Grader(self.grading.seconds) as self._grader:
+            mine = list(shard.share(problems))
             if not (out or self.judge or self.policy):
-                return about | accuracy.summarise(self._work(problems), combine)
-            origin = self._origin(problems)
-            out = out or default_search_output(name, problems, origin)
-            require_output_file(out)
-            self._out = out
-            update_input_hash(out, problems, origin)
-            rows = ResultFile(out, origin).fill(
-                "Searching",
-                lambda: problems,
-                self._work,
-                _identity,
-                revise=lambda place, row: self._regraded(problems[place], row),
+                return about | accuracy.summarise(self._work(mine), combine)
+            results = self._results = self._open_results(name, self._origin(every), out, shard)
+            rows = results.fill(
+                mine, self._work, _identity, title="Searching", is_sample=limit is not None
             )
-        return about | accuracy.summarise(rows, combine) | {"out": str(out)}
+        return about | accuracy.summarise(rows, combine) | {"out": str(results.path)}
 
-    def _origin(self, problems: list[Problem]) -> dict[str, Any]:
+    def _open_results(self, name: str, origin: Origin, out: Path | None, shard: Shard) -> Results:
+        if not out:
+            models = filter(None, [self.policy, self.judge and self.judge.model])
+            reuse = all(model.has_hashed_weights for model in models)
+            out = default_output(f"runs/search/{name}-{{}}.jsonl", origin_hash(origin), reuse)
+        require_output_file(out)
+        return Results(out, origin, shard)
+
+    def _origin(self, problems: list[Problem]) -> Origin:
         """Return everything that the results depend on, which a resumed search must match."""
         policy = self.policy and [
-            self.policy.fingerprint(),
+            self.policy,
             self.policy_settings.model_dump(),
             resolved_dtype(self.policy, self.dtype),
         ]
@@ -158,21 +168,6 @@ class Search:
             "cache_tokens": self.judge and self.judge.context_tokens(),
             "policy": policy,
         }
-
-    def _regraded(self, problem: Problem, row: Result) -> Result | None:
-        """Return a row without a hash with today's grades, or None if its steps have changed."""
-        found = [Candidate(tuple(each["steps"])) for each in row["solutions"]]
-        if not self.policy:
-            if found != self._stored_candidates(problem):
-                return None
-            found = self._stored_candidates(problem)  # these know where their thoughts end
-        built = Candidate(tuple(row["guided"]["steps"])) if "guided" in row else None
-        graded = self._row(problem, found, built)
-        if graded["gold"] == row["gold"] and _grades(graded) == _grades(row):
-            return row
-        for new, old in zip(_solutions(graded), _solutions(row), strict=True):
-            new["judgments"] = old["judgments"]
-        return row | graded
 
     def _stored_candidates(self, problem: Problem) -> list[Candidate]:
         return [Candidate(each.steps, written=each.text) for each in problem.sampled[: self.n]]
@@ -186,13 +181,13 @@ class Search:
     @cached_property
     def _judging(self) -> Judging:
         assert self.judge
-        return self.judge.judging(self._purpose, self._out)
+        return self.judge.judging(self._purpose, self._results.local)
 
     @cached_property
     def _loaded_policy(self) -> Policy:
         assert self.policy
         settings = engine_settings(self.policy_cache_tokens)
-        record = SizesRecord(meta_file(self._out), "policy")
+        record = SizesRecord(meta_file(self._results.local), "policy")
         generator = start(self.policy, self.dtype, settings, self._purpose, record)
         return Policy(generator, self.policy_settings, added_tokens(self.policy))
 
@@ -283,15 +278,6 @@ def _identity(problem: Problem) -> Identity:
     # Unlike its steps, a solution's text shows where its thought ends.
     texts = [solution.text for solution in problem.sampled]
     return Identity(problem.id, [problem.content(), texts], problem.set)
-
-
-def _solutions(row: Result) -> list[Result]:
-    return row["solutions"] + ([row["guided"]] if "guided" in row else [])
-
-
-def _grades(row: Result) -> list[tuple[Any, ...]]:
-    """Return what the accuracies take from each solution in a result row, apart from judgments."""
-    return [(s["correct"], not s["answer"], s.get("group"), s["reward"]) for s in _solutions(row)]
 
 
 @contextmanager

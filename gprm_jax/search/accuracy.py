@@ -9,7 +9,7 @@ from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.search.candidates import Candidate, best_place
-from gprm_jax.storage.result_file import Result
+from gprm_jax.storage.results import Result
 
 _COMPARED = ("min", "product", "mean", "last")  # the ways to combine steps that a result compares
 

@@ -327,8 +327,9 @@ class Results:
         lines = self._lines()
         wanted = [line for line in map(_taker(lines), keys) if line]
         if is_sample:
-            ours = set(keys)
-            wanted += [line for line in lines if line.key and line.key not in ours]
+            taken, ours = set(wanted), set(keys)
+            others = (line for line in lines if line.key and line not in taken)
+            wanted += [line for line in others if not (line.has_failed and line.key in ours)]
         if wanted != lines:
             stays = {line.text_hash for line in wanted}
             spare = (line for line in lines if not (line.has_failed or line.text_hash in stays))

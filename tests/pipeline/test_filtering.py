@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+import sys
 import time
 
 import pyarrow as pa
@@ -17,10 +18,11 @@ from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.pipeline.judge import TraceFile, judge_file
-from gprm_jax.pipeline.judge_output import Output, Shard
+from gprm_jax.pipeline.judge_output import Output
 from gprm_jax.read.files.sources import Source
-from gprm_jax.storage import parquet, working_copy
+from gprm_jax.storage import mirror, parquet
 from gprm_jax.storage.files import as_path
+from gprm_jax.storage.outputs import Shard
 
 ROWS = [
     {"question": f"p{n}", "solution": "a\nBAD\nc\nd" if n % 2 else "a\nb", "topic": n}
@@ -114,13 +116,49 @@ def test_columns_from_parquet_keep_their_types(judge, tmp_path):
     assert kept.rename_columns(list(odd)).equals(pa.table(odd))
 
 
-def test_an_empty_shard_is_a_file_and_an_earlier_output_is_pointed_out(
-    judge, server, file, tmp_path
-):
-    judge(file, "--out", out := tmp_path / "out.jsonl", "--limit", 1)
-    done = gprm("judge", file, "--model", server.url, "--out", out, "--shard", "8/9")
-    assert "out.jsonl is of another job" in done.stderr
+def read_folder(folder):
+    return [row.value for row in Source(folder).rows()]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_limit_shrinks_no_finished_file(judge, file, tmp_path, name):
+    judge(file, "--out", out := tmp_path / "judged" / name, "--keep-columns")
+    whole = read_folder(out)
+    assert judge(file, "--out", out, "--keep-columns", "--limit", 2)["traces"] == 2
+    assert read_folder(out) == whole and len(whole) == 5
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_shards_and_a_whole_file_never_double_a_row(judge, server, file, tmp_path, name):
+    out = tmp_path / "judged" / name
+    for shard in ("0/3", "2/3"):
+        judge(file, "--out", out, "--shard", shard)
+    assert "--shard N/3" in judge(file, "--out", out, "--shard", "0/2", status=2)["error"]
+    assert judge(file, "--out", out)["usage"]["calls"] == 4 + 2  # rows 1 and 4 were missing
+    assert "without --shard" in judge(file, "--out", out, "--shard", "1/3", status=2)["error"]
+    assert [row["id"] for row in read_folder(out.parent)] == list("01234")
+
+
+def test_an_empty_shard_is_a_file(judge, file, tmp_path):
+    judge(file, "--out", tmp_path / "out.jsonl", "--shard", "8/9")
     assert read_lines(tmp_path / "out-00008-of-00009.jsonl") == []
+
+
+@pytest.mark.parametrize("options", [["--out", "o.jsonl", "--show"], ["--out", "o.parquet"]])
+def test_the_input_is_read_for_its_fingerprint_and_for_its_rows(
+    server, file, options, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    opened = []
+    sys.addaudithook(lambda event, given: event == "open" and opened.append(str(given[0])))
+    gprm("judge", file, "--model", server.url, *options)
+    assert opened.count(str(file)) == 2
+
+
+def test_a_second_model_is_refused_where_one_is_taken(server, file, tmp_path):
+    for command in (["judge", file, "--out", tmp_path / "out"], ["search", "best-of-n", file]):
+        assert "one --model" in error_of(*command, "--model", server.url, f"--model={server.url}#b")
+    assert not server.bodies
 
 
 @pytest.mark.parametrize("batch_rows", [1, 8])
@@ -207,7 +245,7 @@ def test_every_host_takes_a_part_and_resumes_alone(smoke_run, tmp_path):
 
 @isolated
 def test_a_job_in_a_bucket_is_uploaded_as_it_goes_and_resumed(gcs, tmp_path):
-    working_copy.UPLOAD_SECONDS = working_copy._WORK_PER_UPLOAD = 0
+    mirror.UPLOAD_SECONDS = mirror._WORK_PER_UPLOAD = 0
     file = TraceFile(Source(write_lines(tmp_path / "in.jsonl", ROWS)), None)
     out, refused = Output(as_path(f"{ROOT}/judged/out.parquet"), keep_columns=True), ["p4"]
 
@@ -222,19 +260,11 @@ def test_a_job_in_a_bucket_is_uploaded_as_it_goes_and_resumed(gcs, tmp_path):
         with pytest.raises(GprmError, match="401"):
             judge_file(file, out, JudgeChoice(server.url))
         refused.clear()
-        assert judge_file(file, out, JudgeChoice(server.url))["usage"]["calls"] == 2
-        with pytest.raises(InputError, match=f"{ROOT}/judged/.out.parquet.jsonl holds .* seed"):
+        assert judge_file(file, out, JudgeChoice(server.url)).usage.calls == 2
+        with pytest.raises(InputError, match=f"{ROOT}/judged/out.parquet holds .* seed"):
             judge_file(file, out, JudgeChoice(server.url, seed=1))
         for place, fault in [(out.path, "is the input"), (out.path.parent, "part of the input")]:
             with pytest.raises(InputError, match=fault):
                 judge_file(TraceFile(Source(place), None), out, JudgeChoice(server.url))
     table = pq.read_table(pa.BufferReader(gcs.read("judged/out.parquet"))).to_pydict()
     assert (table["score"], table["topic"]) == ([1, 0, 1, 0, 1], [0, 1, 2, 3, 4])
-
-
-def test_a_file_without_scores_gets_them_for_all_rows_or_for_none(judge, file, tmp_path):
-    judge(file, "--out", out := tmp_path / "out.jsonl", "--limit", 2)
-    write_lines(out, [{k: v for k, v in row.items() if k != "score"} for row in read_lines(out)])
-    for options, scores in [([], [None] * 5), (["--combine", "min"], [1, 0, 1, 0, 1])]:
-        judge(file, "--out", out, *options)
-        assert [row.get("score") for row in read_lines(out)] == scores

@@ -44,7 +44,7 @@ def test_a_rerun_resumes_and_never_mixes_or_overwrites(smoke_run, traces, tmp_pa
     gprm(*command, out)
     assert out.read_text().startswith(begun)
     assert [row["id"] for row in read_lines(out)] == [row["id"] for row in ROWS]
-    made_in = json.loads((tmp_path / "out.jsonl.meta.json").read_text())["dtype"]
+    made_in = json.loads((tmp_path / "out.jsonl.meta.json").read_text())["origin"]["dtype"]
     assert made_in != "auto" and "holds 4" in gprm(*command, out, "--dtype", made_in).stderr
     assert "another protocol" in error_of(*command, out, "--samples", 2)
     assert "another model" in error_of("judge", traces, "--model", smoke_run / "sft", "--out", out)

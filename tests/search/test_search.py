@@ -23,9 +23,7 @@ from gprm_jax.search.candidates import best_place
 from gprm_jax.search.guided import GuidedSettings
 from gprm_jax.search.policy import PolicySettings
 from gprm_jax.search.view import show_search
-from gprm_jax.seeds import derive_seed
-from gprm_jax.storage.files import as_path, read_versioned, write_versioned
-from gprm_jax.storage.result_file import meta_file
+from gprm_jax.storage.files import as_path
 from gprm_jax.text.splitting import Splitting
 
 pytestmark = pytest.mark.usefixtures("impatient")
@@ -322,91 +320,45 @@ def test_files_of_one_name_are_different_sets(tmp_path):
     assert [problem.set for problem in read_problems(source)] == ["a/test", "b/test"]
 
 
-def test_a_search_resumes_by_identity_and_from_rows_without_a_hash(searched, tmp_path, capsys):
-    steps, out = ["Answer: 1 pear"], tmp_path / "out"
-    rows = [{"problem": f"p{n}", "answer": n, "steps": [steps]} for n in range(4)]
+def test_a_search_resumes_by_identity(searched, tmp_path):
+    rows = [{"problem": f"p{n}", "answer": n, "steps": [["Answer: 1 pear"]]} for n in range(4)]
     expected = searched(file := write_lines(tmp_path / "in", rows))
-    stored = read_lines(out)
+    stored = read_lines(out := tmp_path / "out")
     write_lines(out, [stored[3], stored[0], stored[2]])
     assert searched(file) == expected
     assert read_lines(out) == [stored[0], stored[1] | {"tokens": {}}, *stored[2:]]
-    sampled = [{"steps": steps, "is_right": None, "answer": None, "reward": None}]
-    problems = [
-        {"id": str(n), "set": "in", "text": f"p{n}", "gold": str(n), "sampled": sampled}
-        for n in range(4)
-    ]
-    assert read_versioned(meta_file(as_path(out)))["input"] == derive_seed(problems)
-    old = [{key: value for key, value in row.items() if key != "input_hash"} for row in stored[:3]]
-    old[1]["solutions"][0]["correct"] = False
-    write_lines(out, old)
-    capsys.readouterr()
-    assert searched(file) == expected
-    assert "already holds 3 results" in capsys.readouterr().err
-
-
-TEXTS = ["a\n\n\\boxed{1}", "# Plan\n\n\\boxed{1}"]  # the heading was once a step of its own
+    with pytest.raises(InputError, match="another input"):
+        searched(write_lines(file, rows[1:]))
 
 
 @pytest.fixture
-def former(servers, tmp_path, monkeypatch):
-    """A function that searches `TEXTS`, stores the results as formerly, and returns a rerun."""
+def search_command(tmp_path, monkeypatch):
     monkeypatch.setattr(Grader, "_ask", lambda _, *texts: reply(*texts))
     monkeypatch.chdir(tmp_path)
-
-    def store(policy=None):
-        def search(problem="p", out=None):
-            row = {"problem": problem, "answer": 1, "pred_score": [[0.1, 0.2]]}
-            rows = [row | {"solutions": [text]} for text in TEXTS]
-            problems = list(read_problems(Source(write_lines(tmp_path / "in", rows))))
-            judge = JudgeChoice(servers[1].url)
-            job = Search(2, Grading(), judge, policy, PolicySettings(), None, "auto")
-            return job.run(problems, "min", out)
-
-        out = as_path("runs/search/best-of-n-0123abcd.jsonl")
-        expected, problems = search(out=out), []
-        for row, text in zip(rows := read_lines(out), TEXTS, strict=True):
-            del row["input_hash"]
-            steps = text.split("\n\n")
-            if not policy:
-                row["solutions"][0]["steps"] = steps
-            sampled = [{"steps": steps, "is_right": None, "answer": None, "reward": 0.1}]
-            problem = {"id": row["id"], "set": "in", "text": "p", "gold": "1"}
-            problems.append(problem | {"sampled": sampled})
-        write_lines(out, rows)
-        meta = meta_file(out)
-        write_versioned(meta, read_versioned(meta) | {"input": derive_seed(problems)})
-        for server in servers:
-            server.bodies.clear()
-        return search, out, expected
-
-    return store
+    rows = [{"problem": f"p{n}", "answer": 1, "solutions": ["\\boxed{1}"]} for n in range(4)]
+    file = write_lines(tmp_path / "in.jsonl", rows)
+    return lambda *options: json.loads(gprm("search", "best-of-n", file, *options, "--json").stdout)
 
 
-@pytest.mark.parametrize("is_named", [True, False])
-def test_only_the_row_that_was_split_in_another_way_is_judged_again(former, servers, is_named):
-    search, out, expected = former()
-    for _ in range(2):
-        result = search(out=out if is_named else None)
-        assert (result["out"], result["judged"]) == (str(out), expected["judged"])
-        assert len(servers[1].bodies) == 1
-    assert ["input_hash" in row for row in read_lines(out)] == [False, True]
+def test_a_limit_and_shards_are_parts_of_the_whole_search(search_command, servers):
+    options, judge = ["--model", servers[1].url, "--out", "out.jsonl"], servers[1]
+    assert search_command(*options, "--shard", "1/2")["out"].endswith("out-00001-of-00002.jsonl")
+    assert (search_command(*options, "--limit", 2)["problems"], len(judge.bodies)) == (2, 3)
+    assert (search_command(*options)["problems"], len(judge.bodies)) == (4, 4)
 
 
-def test_former_results_are_not_given_to_other_problems_with_the_same_solutions(former):
-    search, out, _ = former()
-    with pytest.raises(InputError, match="another input"):
-        search("q", out)
-    assert search("q")["out"] != str(out)
+def test_an_endpoints_results_are_reused_only_in_a_named_file(search_command, servers):
+    first, second = (search_command("--model", servers[1].url)["out"] for _ in range(2))
+    assert first != second and len(servers[1].bodies) == 8
+    search_command("--model", servers[1].url, "--out", first)
+    assert len(servers[1].bodies) == 8
 
 
-@pytest.mark.parametrize("is_named", [True, False])
-def test_a_policys_former_solutions_are_graded_again_without_a_call(former, servers, is_named):
-    search, out, expected = former(open_model(servers[0].url))
-    rows = read_lines(out)
-    rows[0]["solutions"][1]["correct"] = False
-    write_lines(out, rows)
-    assert search(out=out if is_named else None) == expected
-    assert (servers[0].bodies, servers[1].bodies) == ([], [])
+def test_a_key_added_to_the_protocol_is_judged_afresh(search_command, tiny_folder, tmp_path):
+    (tmp_path / "protocol.yaml").write_text("prefill: 'Let me see.'")
+    options = ["--model", tiny_folder, "--max-new-tokens", 2, "--limit", 1]
+    plain, again = (search_command(*options)["out"] for _ in range(2))
+    assert plain == again != search_command(*options, "--protocol", "protocol.yaml")["out"]
 
 
 @pytest.mark.parametrize(
