@@ -278,10 +278,13 @@ class Results:
         for shard in (each for each in shards if each._shard != WHOLE):
             self._held.enter_context(shard.held())
             self._gathered.append(shard)
+        # A job that failed after this point has copied some lines already.
+        copied = _taker([line for line in self._lines() if not line.has_failed])
         for shard in self._gathered:
             self._record(self._meta())
             self._set_aside(list(_whole_lines(replaced_file(shard.local))))
-            _extend(self.local, _whole_lines(shard.local))
+            new = (line for line in shard._lines() if not (line.key and copied(line.key)))
+            _extend(self.local, shard._texts(new))
             log.info(f"The results in {shard.path} move into {self.path}.")
 
     def _remove(self) -> None:

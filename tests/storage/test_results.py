@@ -121,7 +121,7 @@ def test_the_whole_file_takes_in_its_shards_and_only_its_own(tmp_path):
         fill(out, rows, {"seed": 1})
     with pytest.raises(ZeroDivisionError):
         fill(out, rows, {"seed": 0}, make=lambda _: 1 / 0)
-    assert fill(out, rows, {"seed": 0}) == (rows, [rows[1], rows[4]])
+    assert fill(out, rows, {"seed": 0}, is_sample=True) == (rows, [rows[1], rows[4]])
     assert sorted(file.name for file in tmp_path.iterdir()) == ["out.jsonl", "out.jsonl.meta.json"]
     assert len(read_lines(out)) == 5
 
@@ -179,7 +179,7 @@ def test_shards_and_paid_work_in_a_bucket(gcs, tmp_path):
     out, rows = f"{ROOT}/judged/out.jsonl", rows_of("012")
     fill(out, rows, shard=Shard(1, 2))
     assert fill(out, rows) == (rows, rows[::2])
-    assert [name for name in gcs.names("judged/out")] == [
+    assert gcs.names("judged/out") == [
         "judged/out.jsonl",
         "judged/out.jsonl.meta.json",
     ]
