@@ -49,8 +49,37 @@ _FLAGS = {
             "labels.",
         ),
     ],
+    "first_error_column": Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="Column that numbers the first wrong step, in place of labels. Null, -1 and N/A "
+            "mean that no step is wrong. Needs --first-step.",
+        ),
+    ],
+    "first_step": Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="0|1",
+            help="The number that --first-error-column gives to a solution's first step.",
+        ),
+    ],
     "id_column": Annotated[
         str | None, typer.Option(metavar="PATH", help="Column that identifies each row, if not id.")
+    ],
+    "rows": Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Where the rows are, in a file that is one JSON object."),
+    ],
+    "group_by": Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="For samples that have a row each: rows that agree in this column are solutions "
+            "of one problem.",
+        ),
     ],
     "thoughts": Annotated[
         Literal["split", "drop"] | None,

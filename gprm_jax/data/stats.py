@@ -6,21 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gprm_jax.data.shortcuts import CHANCE, ShortcutCheck
+from gprm_jax.read.tally import Dropped as Dropped
+from gprm_jax.read.tally import Tally
 from gprm_jax.text.trace import Trace, error_kinds, trained_steps
 
 log = logging.getLogger(__name__)
 
 
-class Dropped(Exception):
-    """The signal that a row is left out on purpose. A funnel counts its message as the reason."""
-
-
-class Funnel:
+class Funnel(Tally):
     """A stage's count of rows in, dropped by reason, and out, with statistics of those kept."""
 
     def __init__(self, stage: str, unit: str = "rows") -> None:
-        self.stage, self.unit, self.rows_in, self.rows_out = stage, unit, 0, 0
-        self.dropped: Counter[str] = Counter()
+        super().__init__()
+        self.stage, self.unit, self.rows_out = stage, unit, 0
         self.labels: Counter[str] = Counter(right=0, wrong=0)
         self._kinds: Counter[str] = Counter()
         self._shortcuts = ShortcutCheck()
@@ -78,7 +76,7 @@ def show_funnel(funnel: dict[str, Any]) -> None:
         notes.append("errors: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()))
     for name, spread in funnel["lengths"].items():
         notes.append(f"{name}: median {spread['median']:,}, at most {spread['most']:,}")
-    if shortcuts := funnel.get("shortcuts"):  # the first release's funnels have none
+    if shortcuts := funnel["shortcuts"]:
         scores = ", ".join(f"{name} {score:.0f}" for name, score in shortcuts["by_feature"].items())
         notes.append(
             f"labels guessed without reading the step: {shortcuts['accuracy']:.0f}%, where chance "

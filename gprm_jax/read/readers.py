@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from gprm_jax import watchdog
-from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.ambiguity import refusal_for, warning_for
 from gprm_jax.read.layouts.detection import traces_in
+from gprm_jax.read.tally import Dropped, Tally
 from gprm_jax.text.trace import Trace
 
 # A layout is a function from a row's fields and id to the traces in that row.
@@ -35,7 +35,7 @@ class BadRow:
 
 def read_rows(
     source: Source,
-    funnel: Funnel | None = None,
+    funnel: Tally | None = None,
     layout: Layout = traces_in,
     limit: int | None = None,
 ) -> Iterator[Trace | BadRow]:
@@ -49,7 +49,7 @@ def read_rows(
 
 def read_with_rows(
     source: Source,
-    funnel: Funnel | None = None,
+    funnel: Tally | None = None,
     layout: Layout = traces_in,
     limit: int | None = None,
     every: tuple[int, int] = (0, 1),
@@ -58,7 +58,7 @@ def read_with_rows(
 
     With `every` set to (i, n), only the rows with the indices i, i + n, i + 2n and so on are read.
     """
-    funnel = funnel or Funnel("")
+    funnel = funnel or Tally()
     source.notes = notes = Counter[str]()
     first, stride = every
     for index, row in islice(enumerate(_unambiguous_rows(source, limit)), first, limit, stride):
@@ -85,7 +85,7 @@ def read_with_rows(
 
 
 def read_traces(
-    source: Source, funnel: Funnel | None = None, layout: Layout = traces_in
+    source: Source, funnel: Tally | None = None, layout: Layout = traces_in
 ) -> Iterator[Trace]:
     """Yield the traces of a source, and raise InputError at the first unreadable row.
 

@@ -1,6 +1,6 @@
 """The settings that say how a user's rows are read, shared by the commands' flags and recipes."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -17,7 +17,11 @@ class ReadingSettings(Splitting):
     steps_column: Name | None = None
     solutions_column: Name | None = None
     labels_column: Name | None = None
+    first_error_column: Name | None = None  # the number of the first wrong step
+    first_step: Literal[0, 1] | None = None  # the number that it gives to the first step
     id_column: Name | None = None
+    rows: Name | None = None  # the path to the rows in a file that is one JSON object
+    group_by: Name | None = None  # rows that agree in this column are samples of one problem
     max_characters: PositiveInt | None = None  # the length to which an agent's log is cut
 
     @model_validator(mode="after")
@@ -33,7 +37,11 @@ class ReadingSettings(Splitting):
             steps=self.steps_column,
             solutions=self.solutions_column,
             labels=self.labels_column,
+            first_error=self.first_error_column,
+            first_step=self.first_step,
             id=self.id_column,
+            rows=self.rows,
+            group=self.group_by,
             splitting=Splitting(**self.model_dump(include=set(Splitting.model_fields))),
             chat_characters=self.max_characters,
         )

@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import Any
 
 from gprm_jax.data.shortcuts import Mixture
-from gprm_jax.data.stats import Dropped
 from gprm_jax.data.synthetic.calculations import (
     Calculation,
     evaluate,
@@ -20,6 +19,7 @@ from gprm_jax.data.synthetic.gsm8k_analyses import answer_analysis, calculation_
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.columns import Fields, NamedRow
 from gprm_jax.read.layouts.detection import gsm8k_steps
+from gprm_jax.read.tally import Dropped
 from gprm_jax.text.trace import Trace
 
 # The share of each kind of error, in eighths, following GPRM's published 4 : 2 : 1 : 1 mix.

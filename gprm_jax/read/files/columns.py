@@ -27,7 +27,7 @@ THOUGHT_COLUMN = "reasoning_content"
 _OURS = ("id", "labels", "label", "analyses", *INDICES, "messages", *NOTES)
 _PUBLISHERS = ("answer", "generated_solution", "instruction", "input", "output", "conversations")
 _KNOWN = {*_OURS, *_PUBLISHERS, *USUAL_NAMES["problem"], *USUAL_NAMES["steps"]}
-_FIELDS = ("problem", "steps", "labels", "id", "solutions", "gold")
+_FIELDS = ("problem", "steps", "labels", "id", "solutions", "gold", "first_error", "group")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Columns:
     id: str | None = None
     solutions: str | None = None
     gold: str | None = None
+    first_error: str | None = None  # the number of the first wrong step, in place of labels
+    first_step: int | None = None  # the number that `first_error` gives to the first step
+    group: str | None = None  # rows that agree in this are samples of one problem
+    rows: str | None = None  # the path to the rows in a file that is one JSON object
     splitting: Splitting = field(default_factory=Splitting)
     chat_characters: int | None = None  # the length to which a chat is cut, if not the default
 
@@ -63,8 +67,9 @@ class Columns:
 
     def choices(self) -> dict[str, Any]:
         """Return every choice that differs from the default."""
-        cut = {"chat_characters": self.chat_characters} if self.chat_characters else {}
-        return self.given | self.splitting.model_dump(exclude_defaults=True) | cut
+        others = {name: getattr(self, name) for name in ("chat_characters", "first_step", "rows")}
+        chosen = {name: value for name, value in others.items() if value is not None}
+        return self.given | self.splitting.model_dump(exclude_defaults=True) | chosen
 
     def reached_by(self, names: Iterable[str]) -> set[str]:
         """Return the folded names of the columns that these fields, or columns, are read from."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gprm_jax.data.stats import Dropped
+from gprm_jax.read.tally import Dropped
 from gprm_jax.text.trace import Trace
 
 _NOTES: dict[str, Any] = {"source": "PRM800K", "labelled_by": "PRM800K's human labellers"}
