@@ -1,22 +1,26 @@
 """The endpoint client against stand-ins that misbehave in every way that real servers do."""
 
 import copy
-import itertools
 import json
 import math
+import signal
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from fake_endpoint import choices, scripted_teacher, serving
+from processes import Job
 from support import complete, engine_of, gprm, read_lines, write_lines
 
 from gprm_jax import GprmError, InputError, Judge, Judgment, Trace
 from gprm_jax.data.teacher.teacher import Teacher, TeacherSettings
-from gprm_jax.generate.endpoint import endpoint
+from gprm_jax.errors import Unavailable
+from gprm_jax.generate.endpoint import retry
 from gprm_jax.generate.endpoint.client import Address
 from gprm_jax.generate.endpoint.endpoint import Endpoint
+from gprm_jax.generate.endpoint.served import FINGERPRINT_HEADER, Served
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.reply_cache import ReplyStore
 from gprm_jax.generate.tasks import run_tasks
@@ -67,7 +71,7 @@ def test_pauses_double_and_obey_retry_after(monkeypatch):
     pauses, replies = [], iter([(503, {}, {}), (503, {}, {}), (429, {}, {"Retry-After": 99}), "ok"])
     monkeypatch.setenv("GPRM_ENDPOINT_BACKOFF", "4")
     monkeypatch.setenv("GPRM_ENDPOINT_RETRIES", "3")
-    monkeypatch.setattr(endpoint, "time", type("Clock", (), {"sleep": pauses.append}))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=pauses.append, monotonic=lambda: 0))
     with serving(lambda _: next(replies)) as server:
         ask(server)
     assert 2 <= pauses[0] <= 4 <= pauses[1] <= 8 and pauses[2] == 99
@@ -81,22 +85,29 @@ def test_missing_choices_are_asked_for_again_with_other_seeds():
     assert (usage.calls, usage.prompt_tokens, usage.completion_tokens) == (3, 30, 6)
 
 
-@pytest.mark.parametrize("says_which", [True, False])
-def test_refused_fields_are_found_and_no_others_are_given_up(says_which, monkeypatch):
+def test_the_fields_that_refusals_name_are_given_up_and_no_others(monkeypatch):
     refused = {"top_k", "n", "max_tokens", "generation_config"}
 
     def strict(body):
         found = sorted(refused & body.keys())
-        return (422, {"error": found[0] if says_which else "no"}, {}) if found else "fine"
+        return (422, {"error": f"Unexpected: {found}"}, {}) if found else "fine"
 
     monkeypatch.setenv("GPRM_ENDPOINT_CONCURRENCY", "1")
     with serving(strict) as server:
         replies, usage = ask(server, *[replace(QUESTION, n=2, alternatives=True)] * 4)
     assert {answer.text for reply in replies for answer in reply} == {"fine"}
-    assert server.bodies[-1].keys() >= {"max_completion_tokens", "logprobs", "seed", "top_p"}
-    assert (
-        not refused & (server.bodies[-2].keys() | server.bodies[-1].keys()) and not usage.failures
-    )
+    assert server.bodies[0].keys() ^ server.bodies[-1].keys() == refused | {"max_completion_tokens"}
+    assert len(server.bodies) == len(refused) + 8 and not usage.failures
+
+
+def test_a_server_that_names_no_field_gets_the_standard_ones(monkeypatch, capsys):
+    standard = {"model", "messages", "max_tokens", "temperature", "top_p", "seed"}
+    monkeypatch.setenv("GPRM_ENDPOINT_CONCURRENCY", "1")
+    with serving(lambda body: (400, {}, {}) if body.keys() - standard else "fine") as server:
+        replies, _ = ask(server, QUESTION, QUESTION)
+    assert [reply.text for [reply] in replies] == ["fine", "fine"]
+    assert [body.keys() == standard for body in server.bodies] == [False, True, True]
+    assert capsys.readouterr().err.count("chat_template_kwargs, so it is no longer sent") == 1
 
 
 def test_a_request_that_is_itself_refused_fails_alone_and_teaches_nothing(monkeypatch):
@@ -137,6 +148,58 @@ def test_concurrency_is_used_and_bounded(monkeypatch):
     assert (max(peaks), len(peaks)) == (3, 12)
 
 
+def test_waiting_requests_take_no_thread_and_cancelled_ones_are_never_sent(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setenv("GPRM_ENDPOINT_CONCURRENCY", "2")
+    with serving(lambda _: released.wait(60) and "fine") as server:
+        client, before = Endpoint(Address(server.url)), set(threading.enumerate())
+        *cancelled, last = [client.submit(QUESTION) for _ in range(100)]
+        started = set(threading.enumerate()) - before
+        for ticket in cancelled:
+            client.cancel(ticket)
+        released.set()
+        assert client.receive([last])[last][0].text == "fine"
+    assert len(started) <= 4 and len(server.bodies) <= 3  # two of the threads may be the server's
+
+
+def test_ctrl_c_does_not_wait_for_a_server_that_hangs(tmp_path):
+    released, file = threading.Event(), write_lines(tmp_path / "in", rows(3))
+    with serving(lambda _: released.wait() and "too late") as server:
+        with Job("judge", file, "--model", server.url, "--out", tmp_path / "out", hosts=1) as job:
+            job.wait_until(lambda: server.bodies)
+            job.hosts[0].send_signal(signal.SIGINT)
+            job.finish(130)
+        released.set()
+
+
+def served_judge(answer):
+    about = {"model": "weights", "fingerprint": "ours", "concurrency": 1}
+    return serving(answer, get=lambda _: {"data": [{"id": "judge", "gprm": about}]})
+
+
+CALL = Request((), call=("/judge", "{}"))
+OURS, THEIRS = {FINGERPRINT_HEADER: "ours"}, {FINGERPRINT_HEADER: "theirs"}
+
+
+@pytest.mark.parametrize(("status", "headers"), [(200, THEIRS), (422, THEIRS), (200, {})])
+def test_a_reply_from_another_judge_on_the_same_port_stops_the_job(status, headers):
+    replies = iter([(200, b"1", OURS), (status, b"2", headers)])
+    with served_judge(lambda _: next(replies)) as server:
+        client = Served(Address(server.url))
+        assert complete(client, [CALL])[0][0].text == "1"
+        with pytest.raises(GprmError, match="now serves another judge"):
+            complete(client, [CALL])
+
+
+def test_a_served_judges_full_queue_costs_no_retry_and_a_proxys_error_does():
+    replies = iter([*[(429, {}, OURS)] * 5, (502, {}, {}), (200, b"1", OURS), *[(502, {}, {})] * 3])
+    with served_judge(lambda _: next(replies)) as server:
+        client = Served(Address(server.url))
+        assert complete(client, [CALL])[0][0].text == "1"
+        with pytest.raises(Unavailable, match="status 502"):
+            complete(client, [CALL])
+
+
 def test_a_dead_server_ends_the_work_early():
     with serving(lambda _: (503, {}, {})) as server, pytest.raises(GprmError, match="in a row"):
         ask(server, *[QUESTION] * 1000)
@@ -153,6 +216,13 @@ def test_the_key_comes_from_the_environment_and_reaches_no_message(monkeypatch):
             with pytest.raises(InputError, match="GPRM_API_KEY") as refusal:
                 Address(address)
             assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("key", ["s3cret\nmore", "s3cret\u2026"])
+def test_a_key_that_fits_no_header_is_refused_without_being_shown(key, monkeypatch):
+    monkeypatch.setenv("GPRM_API_KEY", key)
+    with pytest.raises(InputError, match=r"^The key in GPRM_API_KEY must be one line of ASCII\.$"):
+        Address("http://127.0.0.1/v1#m")
 
 
 @pytest.fixture
@@ -292,76 +362,37 @@ def sure(body):
     return SURE if body.get("logprobs") else "[CORRECT]"
 
 
-@pytest.mark.parametrize("said", ["try again", "logprobs are busy"])
-@pytest.mark.parametrize(
-    "refused", [{1}, {1, 3, 5, 7}, range(1, 5), range(3, 12), range(3, 99, 3)], ids=str
-)
-def test_passing_refusals_cost_no_field(refused, said, monkeypatch, capsys):
-    def moody(body):
-        # A server that blames logprobs whenever they are sent, and only then, does refuse them.
-        blame = "no" if refused == {1, 3, 5, 7} else said
-        return (400, {"error": blame}, {}) if len(server.bodies) in refused else sure(body)
-
-    monkeypatch.setenv("GPRM_ENDPOINT_CONCURRENCY", "1")
-    with serving(moody) as server:
-        steps = [judgment.steps[0] for judgment in judged(server, 6)]
-    assert [step.p_correct for step in steps] == pytest.approx([0.75] * 6)
-    assert server.bodies[-1].keys() == server.bodies[0].keys()
-    assert "refused" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("rounds", [1, 2, 3])
-def test_passing_refusals_cost_concurrent_requests_no_field(rounds, monkeypatch):
-    def moody(body):
-        call = next(calls)
-        if call < 4 * min(rounds, 2):  # after those, the requests wait for one trial
-            all_in_flight.wait()
-        return (400, {"error": "try again"}, {}) if call < 4 * rounds else sure(body)
-
-    calls, all_in_flight = itertools.count(), threading.Barrier(4, timeout=60)
-    monkeypatch.setenv("GPRM_ENDPOINT_CONCURRENCY", "4")
-    with serving(moody) as server:
-        steps = [judgment.steps[0] for judgment in judged(server, 8)]
-    assert [step.p_correct for step in steps] == pytest.approx([0.75] * 8)
-    assert server.bodies[-1].keys() == server.bodies[0].keys()
-
-
-@pytest.mark.parametrize(
-    ("refused", "voted", "outcome"),
-    [({1, 2, 4}, {1, 2, 4}, "a request went without it"), ({1, 2, 3}, {1, 2, 3, 4, 5}, "it is no")],
-)
-def test_an_accepted_field_is_given_up_only_if_refused_three_times_in_a_row(
-    refused, voted, outcome, capsys
-):
+def test_a_field_that_was_accepted_is_left_out_only_where_it_is_refused(capsys):
     def choosy(body):
-        is_refused = "logprobs" in body and any(f"p{number}" in str(body) for number in refused)
+        is_refused = "logprobs" in body and any(f"p{number}" in str(body) for number in (1, 2, 4))
         return (400, {"error": "logprobs are NaN"}, {}) if is_refused else sure(body)
 
     with serving(choosy) as server:
         judge = Judge.from_pretrained(server.url)
         steps = [judge(**row).steps[0] for row in rows(6)]
-    assert {number for number, step in enumerate(steps) if step.voted} == voted
-    assert f"logprobs, so {outcome}" in capsys.readouterr().err.split("the field")[-1]
+    assert {number for number, step in enumerate(steps) if step.voted} == {1, 2, 4}
+    assert capsys.readouterr().err.count("logprobs, so a request went without it") == 1
 
 
-def test_a_field_that_was_accepted_is_not_given_up_for_refusals_that_do_not_name_it(capsys):
-    replies = iter(["a", (400, {}, {}), (400, {}, {}), "b", (400, {}, {}), "c"])
+def test_a_refusal_that_names_no_field_costs_none_that_was_accepted():
+    replies = iter(["a", (400, {}, {}), "c"])
     with serving(lambda _: next(replies)) as server:
         client = Endpoint(Address(server.url))
-        assert [complete(client, [QUESTION])[0][0].text for _ in "abc"] == list("abc")
-    assert server.bodies[-1] == server.bodies[0]
-    assert "generation_config, so a request went without it" in capsys.readouterr().err
+        assert [complete(client, [QUESTION])[0][0].text for _ in "abc"] == ["a", "", "c"]
+    assert server.bodies == [server.bodies[0]] * 3
 
 
 def test_refused_fields_are_found_after_a_request_that_was_refused_for_itself(monkeypatch):
     def strict(body):
-        is_refused = {"top_k", "max_completion_tokens"} & body.keys() or "bad" in str(body)
-        return (400, {}, {}) if is_refused else answered.append(body) or "fine"
+        if "bad" in str(body):
+            return 400, {"error": "Please stop."}, {}
+        return (400, {"error": "top_k"}, {}) if "top_k" in body else answered.append(body) or "fine"
 
     answered = []
     monkeypatch.setenv("GPRM_ENDPOINT_CONCURRENCY", "1")
     with serving(strict) as server:
-        replies, usage = ask(server, Request((Message("user", "bad"),)), QUESTION, QUESTION)
+        good = replace(QUESTION, stops=("x",))
+        replies, usage = ask(server, replace(good, messages=(Message("user", "bad"),)), good, good)
     assert [reply.text for [reply] in replies] == ["", "fine", "fine"]
     assert server.bodies[0].keys() - server.bodies[-1].keys() == {"top_k"}
     assert usage.calls == len(answered)
@@ -386,18 +417,17 @@ def reasoning_model(body, write=None):
 def test_a_reasoning_model_judges_by_votes_and_each_dropped_field_is_said_once(capsys):
     with serving(reasoning_model) as server:
         steps = [judgment.steps[0] for judgment in judged(server, 20)]
-        assert len(server.bodies) < 70  # the concurrent calls share one trial
         log = capsys.readouterr().err
         [starved] = judged(server, max_new_tokens=64)
     assert {(step.p_correct, step.voted) for step in steps} == {(0, True)}
     assert [step.forced for step in steps] == [True] + [False] * 19
-    for field in ("temperature", "logprobs", "max_tokens", "reasoning_effort", "top_k"):
+    for field in ("temperature", "logprobs", "max_tokens", "reasoning_effort", "top_p"):
         assert log.count(f"the field {field}, so it is no longer sent") == 1
     assert "seed" in server.bodies[-1] and "0 or 1 with one sample" in log
     assert "max_new_tokens=64" in starved.error and "hidden reasoning" in starved.error
 
 
-def test_a_trial_outlasts_rate_limits():
+def test_refused_fields_are_found_between_rate_limits():
     def limited(body):
         return (429, {}, {}) if len(server.bodies) % 3 == 0 else reasoning_model(body)
 
@@ -441,7 +471,7 @@ def test_votes_among_probabilities_are_marked_counted_and_shown(capsys):
     assert ["by vote" in each._repr_html_() for each in judgments[:2]] == [False, True]
 
 
-def test_a_step_has_its_span_and_older_judgments_still_load():
+def test_a_step_has_its_span_which_is_stored():
     text = "  First.\n\nSecond.\n"
     with serving(sure) as server:
         judge = Judge.from_pretrained(server.url)
@@ -450,9 +480,6 @@ def test_a_step_has_its_span_and_older_judgments_still_load():
     assert stored == result.to_dict() and listed.steps[0].span is None
     for judgment in (result, Judgment.from_dict(stored)):
         assert [step.span for step in judgment.steps] == [(2, 8), (10, 17)]
-    del stored["steps"][0]["span"], stored["steps"][0]["voted"]
-    old = Judgment.from_dict(stored).steps[0]
-    assert (old.span, old.voted) == (None, None)
 
 
 PARTS = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "o"}, "k"]
@@ -521,7 +548,7 @@ def test_an_error_inside_a_200_is_shown(response, kind, calls, monkeypatch):
     assert "no credit [key]" in reply.detail
 
 
-def test_a_refusal_inside_a_200_starts_a_trial():
+def test_a_refusal_inside_a_200_is_heeded():
     refusal = {"error": {"message": "Unknown field top_k.", "code": 400}}
     with serving(lambda body: refusal if "top_k" in body else "fine") as server:
         [[reply]], usage = ask(server)

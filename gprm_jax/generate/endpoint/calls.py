@@ -1,24 +1,29 @@
-"""The part of a `Generator` that all servers share: one thread a request, and a few at a time."""
+"""The part of a `Generator` that all servers share: a pool of threads that make the calls."""
 
 import itertools
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Collection
 
 from gprm_jax.generate.generator import Completion, Request, Usage
 
 
 class Calls(ABC):
-    """A generator that answers each request on a thread of its own, `concurrency` at a time."""
+    """A generator that answers its requests in order, on a pool of at most `concurrency` threads.
+
+    The threads are daemons, so that Ctrl-C does not wait for a server that hangs, as it would with
+    a `ThreadPoolExecutor`. They end when no request waits, so the generator needs no closing.
+    """
 
     tokenizer = None  # a server gives texts, and its tokens are unknown
     spare_rows = 0  # no speculation, since every call is paid for
 
     def __init__(self, concurrency: int) -> None:
         self.concurrency, self.usage = concurrency, Usage()
-        self._calling = threading.Semaphore(concurrency)
         self._changed = threading.Condition()
-        self._tickets = itertools.count()
+        self._tickets, self._threads = itertools.count(), 0
+        self._waiting = deque[tuple[int, Request]]()
         # Each ticket's outcome, or None until it has one. Receiving or cancelling removes it.
         self._open: dict[int, list[Completion] | Exception | None] = {}
 
@@ -29,8 +34,11 @@ class Calls(ABC):
     def submit(self, request: Request) -> int:
         with self._changed:
             self._open[ticket := next(self._tickets)] = None
-        # The thread is a daemon, so that Ctrl-C does not wait for a server that hangs.
-        threading.Thread(target=self._work, args=(ticket, request), daemon=True).start()
+            if self._threads < self.concurrency:
+                threading.Thread(target=self._work, args=(ticket, request), daemon=True).start()
+                self._threads += 1
+            else:
+                self._waiting.append((ticket, request))
         return ticket
 
     def receive(
@@ -54,13 +62,18 @@ class Calls(ABC):
         """Do nothing, since the server has its own programs."""
 
     def _work(self, ticket: int, request: Request) -> None:
+        """Answer one request, and then those that wait."""
         outcome: list[Completion] | Exception
-        try:
-            with self._calling:
-                outcome = self._answer(ticket, request)
-        except Exception as error:  # raised again where the ticket is received
-            outcome = error
-        with self._changed:
-            if ticket in self._open:
-                self._open[ticket] = outcome
-            self._changed.notify_all()
+        while True:
+            try:
+                outcome = self._answer(ticket, request) if ticket in self._open else []
+            except Exception as error:  # raised again where the ticket is received
+                outcome = error
+            with self._changed:
+                if ticket in self._open:
+                    self._open[ticket] = outcome
+                    self._changed.notify_all()
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                ticket, request = self._waiting.popleft()

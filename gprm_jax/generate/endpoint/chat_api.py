@@ -1,6 +1,7 @@
-"""The body of a chat completions request, in the spellings of all the common servers."""
+"""The body of a chat completions request, and the fields that it can do without."""
 
 import json
+import re
 from collections.abc import Collection
 
 from gprm_jax.generate.endpoint.client import Json
@@ -9,21 +10,13 @@ from gprm_jax.model.tokenizer import split_prefill
 
 _ALTERNATIVES = 5
 
-# The fields that a request can do without, from the least missed to the most.
-OPTIONAL_FIELDS = (
-    "generation_config",
-    "reasoning_effort",
-    "enable_thinking",
-    "top_k",
+# The standard fields have no way to turn thinking or top-k off, so servers have their own.
+EXTENSIONS = (
+    *("generation_config", "reasoning_effort", "enable_thinking", "top_k"),
     "chat_template_kwargs",
-    "n",
-    "seed",
-    "stop",
-    "top_p",
-    "logprobs",
-    "temperature",
-    "max_tokens",
 )
+# From the least missed to the most.
+_OPTIONAL = (*EXTENSIONS, "n", "seed", "stop", "top_p", "logprobs", "temperature", "max_tokens")
 
 
 def request_body(request: Request, model: str) -> Json:
@@ -35,14 +28,15 @@ def request_body(request: Request, model: str) -> Json:
         "max_tokens": request.max_new_tokens,
         "temperature": request.temperature,
         "top_p": request.top_p,
-        "top_k": request.top_k or -1,
         "seed": request.seed % 2**31,
         "chat_template_kwargs": {"enable_thinking": request.thinking},
         "enable_thinking": request.thinking,  # DashScope's spelling
     }
     if not request.thinking:  # the only switch that Ollama heeds
         body["reasoning_effort"] = "none"
-    if request.temperature:  # without this field, `transformers serve` decodes greedily
+    if request.temperature:
+        body["top_k"] = request.top_k or -1
+        # Without this field, `transformers serve` decodes greedily.
         body["generation_config"] = json.dumps({"do_sample": True, "top_k": request.top_k})
     if request.n > 1:
         body["n"] = request.n
@@ -56,9 +50,11 @@ def request_body(request: Request, model: str) -> Json:
     return body
 
 
-def optional_fields(body: Json) -> list[str]:
-    """Return the optional fields that `body` has, from the least missed to the most."""
-    return [field for field in OPTIONAL_FIELDS if field in body]
+def named_field(refusal: str, body: Json) -> str | None:
+    """Return the least missed of the optional fields in `body` that a refusal names."""
+    words = re.findall(r"(?<![\\\w])\w+", refusal)  # the "n" of an escaped newline is no word
+    named = (field for field in _OPTIONAL if field in words or f"top_{field}" in words)
+    return next((field for field in named if field in body), None)
 
 
 def without(body: Json, fields: Collection[str]) -> Json:

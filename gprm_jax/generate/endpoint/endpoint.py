@@ -1,16 +1,16 @@
-"""The `Generator` for an OpenAI-compatible server, with bounded concurrency and retries."""
+"""The `Generator` for an OpenAI-compatible server, which leaves out the fields that it refuses."""
 
+import json
 import logging
-import time
 from dataclasses import replace
 from functools import partial
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.endpoint.calls import Calls
-from gprm_jax.generate.endpoint.chat_api import request_body
-from gprm_jax.generate.endpoint.client import Address, CallFailed, Json, Refused
-from gprm_jax.generate.endpoint.refused_fields import RefusedFields
-from gprm_jax.generate.endpoint.replies import completions_in, tokens_spent
+from gprm_jax.generate.endpoint.chat_api import EXTENSIONS, named_field, request_body, without
+from gprm_jax.generate.endpoint.client import Address, Json
+from gprm_jax.generate.endpoint.replies import answer_in, completions_in, tokens_spent
+from gprm_jax.generate.endpoint.retry import CallFailed, Refused
 from gprm_jax.generate.generator import Completion, Cost, Request, failure
 from gprm_jax.generate.reply_cache import ReplyStore
 from gprm_jax.model.tokenizer import Message
@@ -24,15 +24,22 @@ _GIVE_UP_AFTER = 32
 _FIRST_CHECK_AFTER = 8
 # A request that no working server refuses, which tells a broken server from a run of bad rows.
 _HARMLESS = Request((Message("user", "Say OK."),), max_new_tokens=16)
+# What the user must know about going without a field.
+_CONSEQUENCES = {
+    "reasoning_effort": " If the model thinks, its thinking counts against max_new_tokens.",
+    "logprobs": " p_correct is then a share of votes, and no probability.",
+    "temperature": " The server then samples at its own temperature, so answers may vary.",
+    "max_tokens": " max_completion_tokens takes its place.",
+}
 
 
 class Endpoint(Calls):
     """A generator that calls a server's chat completions."""
 
     def __init__(self, address: Address, store: ReplyStore | None = None) -> None:
-        super().__init__(address.patience.concurrency)
+        super().__init__(address.settings.concurrency)
         self._address, self._model, self._store = address, address.short_name, store
-        self._refused_fields = RefusedFields(address.url)
+        self._accepted, self._refused = set[str](), set[str]()  # fields of requests
         self._failed_in_a_row, self._reported = 0, set[str]()
 
     def submit(self, request: Request) -> int:
@@ -66,36 +73,56 @@ class Endpoint(Calls):
         return got
 
     def _call(self, ticket: int, request: Request) -> list[Completion]:
-        """Return at least one completion of `request`, or raise `CallFailed`."""
-        send = partial(self._send, ticket, request)
-        try:
-            return self._refused_fields.send_without(request_body(request, self._model), send)
-        except Refused as refusal:  # the refusals within a trial that succeeds are no failures
-            self._count_failure(refusal)
-            raise
+        """Return at least one completion of `request`, or raise `CallFailed`.
 
-    def _send(self, ticket: int, request: Request, body: Json) -> list[Completion]:
-        """Post `body` and read its completions, retrying failures with exponential backoff."""
-        patience, retries = self._address.patience, 0
+        A refused request is sent again without the field that the refusal names, or else with the
+        standard fields alone. If that is answered, later requests leave those fields out too,
+        unless the server has ever accepted them: then this prompt was the cause.
+        """
+        whole, dropped = request_body(request, self._model), dict[str, Refused]()
         while True:
+            with self._changed:
+                body = without(whole, {*dropped, *(self._refused - self._accepted)})
             try:
-                answer = self._address.post(body)
-                with self._changed:
-                    self.usage.add(cost := Cost(1, *tokens_spent(answer)))
-                first, *others = completions_in(answer, request)
-                return [replace(first, cost=cost), *others]
-            except Refused:
-                raise
-            except CallFailed as failed:
-                self._count_failure(failed)
-                if failed.wait is None or retries == patience.retries:
+                send = partial(self._send, request, body)
+                completions = self._address.settings.run(send, lambda: ticket in self._open)
+                break
+            except Refused as refusal:
+                named = named_field(str(refusal), body)
+                untried = [f for f in EXTENSIONS if f in body and f not in self._accepted]
+                if not (named or untried):
+                    self._count(refusal)
                     raise
-                time.sleep(max(failed.wait, patience.pause(retries)))
-                retries += 1
-                if ticket not in self._open:
-                    raise
+                dropped |= dict.fromkeys([named] if named else untried, refusal)
+        with self._changed:
+            self._accepted.update(body)
+            for field in (field for field in dropped if field not in self._refused):
+                self._refused.add(field)
+                outcome = "a request went without it"
+                log.warning(
+                    f"{self._address.url} refused the field {field}, so "
+                    f"{outcome if field in self._accepted else 'it is no longer sent'}."
+                    f"{_CONSEQUENCES.get(field, '')} It said: {dropped[field]}"
+                )
+        return completions
 
-    def _count_failure(self, failed: CallFailed) -> None:
+    def _send(self, request: Request, body: Json) -> list[Completion]:
+        """Make one call, and count its cost or its failure."""
+        try:
+            reply = self._address.post("/chat/completions", json.dumps(body))
+            if reply.status_code == 403 and "logprobs" in body:  # as OpenAI's reasoning models do
+                raise Refused("status 403", self._address.quote(f"logprobs: {reply.text}"), None)
+            answer = answer_in(reply, self._address)
+            with self._changed:
+                self.usage.add(cost := Cost(1, *tokens_spent(answer)))
+            first, *others = completions_in(answer, request)
+        except CallFailed as failed:
+            if not isinstance(failed, Refused):  # which counts only if no other fields mend it
+                self._count(failed)
+            raise
+        return [replace(first, cost=cost), *others]
+
+    def _count(self, failed: CallFailed) -> None:
         with self._changed:
             self.usage.failures[failed.kind] += 1
 

@@ -1,9 +1,13 @@
-"""Reading the completions and token counts in a chat completions response."""
+"""Reading a chat completions response: its errors, completions and token counts."""
 
 import math
-from typing import Literal
+import re
+from typing import Any, Literal
 
-from gprm_jax.generate.endpoint.client import CallFailed, Json
+import httpx
+
+from gprm_jax.generate.endpoint.client import Address, Json, retry_after
+from gprm_jax.generate.endpoint.retry import CallFailed
 from gprm_jax.generate.generator import Completion, Request, Token
 
 # Servers' values of `finish_reason`. Any other, such as "abort" or "content_filter", is no answer.
@@ -13,6 +17,26 @@ _FINISHED = (
     *("complete", "completed", "done", "finish", "finished"),
 )
 _CUT_OFF = ("length", "max_length", "max_tokens", "max_output_tokens", "model_length")
+
+
+def answer_in(reply: httpx.Response, address: Address) -> Json:
+    """Return a response's JSON, which has choices, or raise the error that it reports."""
+    if reply.is_error:
+        raise address.error(reply.status_code, reply.text, retry_after(reply))
+    try:
+        answer = reply.json()
+    except (ValueError, RecursionError):
+        answer = None
+    if not isinstance(answer, dict):
+        raise CallFailed("unreadable reply", address.quote(reply.text))
+    # A gateway may send status 200 before the model fails, and the real status in the body.
+    error = answer.get("error") or _error_of_all(answer.get("choices"))
+    said = error or answer
+    if isinstance(said, dict) and re.fullmatch(r"[45]\d\d", str(said.get("code"))):
+        raise address.error(int(said["code"]), said)
+    if error or not answer.get("choices"):
+        raise CallFailed("error in the reply" if error else "no choices", address.quote(said))
+    return answer
 
 
 def completions_in(answer: Json, request: Request) -> list[Completion]:
@@ -40,6 +64,13 @@ def tokens_spent(answer: Json) -> tuple[int, int]:
         return int(answer["usage"]["prompt_tokens"]), int(answer["usage"]["completion_tokens"])
     except (KeyError, TypeError, ValueError, OverflowError):
         return 0, 0
+
+
+def _error_of_all(choices: Any) -> Any:
+    """Return the first choice's error if every choice has one."""
+    listed = choices if choices and isinstance(choices, list) else [None]
+    errors = [isinstance(choice, dict) and choice.get("error") for choice in listed]
+    return all(errors) and errors[0]
 
 
 def _completion(choice: Json, request: Request, mean_length: float) -> Completion:
