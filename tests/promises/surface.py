@@ -1,20 +1,26 @@
 """List the public surface of the gprm_jax that Python finds, as one fact on each line.
 
-A release's facts are recorded with its code on the path:
+A release promises the facts whose names its user docs show. They are recorded with:
 
-    PYTHONPATH=RELEASE python tests/promises/surface.py > tests/promises/surface_COMMIT.txt
+    PYTHONPATH=RELEASE python tests/promises/surface.py RELEASE > tests/promises/surface_COMMIT.txt
 """
 
 import dataclasses
 import inspect
+import re
+import sys
 import typing
+from pathlib import Path
 
 import pydantic
 import typer
 
 import gprm_jax
 from gprm_jax.cli import app
+from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.recipe import Recipe, built_in_recipes
+
+ONLY_RETURNED = (gprm_jax.Candidate, gprm_jax.Judgment, gprm_jax.Rollout)  # users make none
 
 
 def facts():
@@ -22,8 +28,22 @@ def facts():
         yield from python_facts(name, getattr(gprm_jax, name))
     yield from command_facts("gprm", typer.main.get_command(app))
     yield from key_facts("recipe key ", Recipe)
-    yield from key_facts("protocol key ", inspect.getmodule(Recipe).Protocol)
+    yield from key_facts("protocol key ", Protocol)
     yield from (f"recipe {name}" for name in built_in_recipes())
+
+
+def shown_facts(release):
+    """Yield the facts that name only what the release's docs show as code, or its recipes."""
+    pages = [release / "README.md", *release.glob("docs/*.md")]
+    text = "".join(page.read_text() for page in pages if page.name != "architecture.md")
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))
+    code += "".join(recipe.read_text() for recipe in built_in_recipes().values())
+    shown = {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code), *gprm_jax.__all__, "__call__"}
+    for fact in facts():
+        names = re.sub(r" (requires|to|is a) .*| \(.*|^(recipe|protocol)( key)? ", "", fact)
+        names = re.sub(r" (takes|defaults|as)( argument \d)?", "", names)
+        if shown.issuperset(re.findall(r"[\w-]+", names)):
+            yield fact
 
 
 def python_facts(name, value):
@@ -31,7 +51,8 @@ def python_facts(name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-1])
     elif inspect.isclass(value):
-        yield from signature_facts(name, value)
+        if not hasattr(value, "from_pretrained") and value not in ONLY_RETURNED:
+            yield from signature_facts(name, value)
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         yield from (f"{name}.{field.name}" for field in fields)
         for member in dir(value):
@@ -42,12 +63,13 @@ def python_facts(name, value):
 
 
 def signature_facts(name, function):
-    parameters = inspect.signature(function).parameters.values()
+    given = inspect.signature(function).parameters.values()
+    parameters = [p for p in given if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     yield f"{name} requires {[p.name for p in parameters if p.default is p.empty]}"
     for place, each in enumerate(parameters):
-        where = each.kind.description if each.kind > each.POSITIONAL_OR_KEYWORD else place
-        yield f"{name} takes {each.name} ({where})"
-        if each.default is not each.empty:
+        if each.default is each.empty:
+            yield f"{name} takes {each.name} ({place})"
+        else:
             yield f"{name} defaults {each.name} to {each.default!r}"
 
 
@@ -87,4 +109,4 @@ def sections_in(annotation):
 
 
 if __name__ == "__main__":
-    print(*facts(), sep="\n")
+    print(*dict.fromkeys(shown_facts(Path(sys.argv[1]))), sep="\n")

@@ -17,7 +17,7 @@ from gprm_jax.storage.files import as_path
 from promises.write_released import LORA
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("version_*.tar.xz")), ids=lambda p: p.name)
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("runs_*.tar.xz")), ids=lambda p: p.name)
 def released(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")

@@ -32,7 +32,7 @@ def server():
 
 @pytest.fixture(
     autouse=True,
-    params=sorted(Path(__file__).parent.glob("results_*.tar.xz")),
+    params=sorted(Path(__file__).parent.glob("results_4*.tar.xz")),
     ids=lambda path: path.name,
 )
 def released(request, tmp_path, monkeypatch):

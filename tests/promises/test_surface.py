@@ -1,4 +1,4 @@
-"""Every name, argument, flag and recipe key of a release is still there."""
+"""Every name, argument, flag and recipe key that a release's docs show is still there."""
 
 from pathlib import Path
 

@@ -1,8 +1,8 @@
-"""Write the small stored files that every later version must open and resume.
+"""Write the runs, and a local model's results, that every later version must open and resume.
 
-Run it once for each released format version, with that release's code on the path:
+Run it once for each release that stores them in a new way, with that release's code on the path:
 
-    PYTHONPATH=RELEASE python tests/promises/write_released.py tests/promises/version_N.tar.xz
+    PYTHONPATH=RELEASE python tests/promises/write_released.py tests/promises/runs_COMMIT.tar.xz
 """
 
 import json
@@ -31,6 +31,24 @@ SOLUTIONS = [
     }
     for start in range(3, 7)
 ]
+INPUTS = {
+    "solutions": SOLUTIONS,
+    "benchmark": [
+        row | {"id": f"gsm8k-{n}", "label": -1 if n == 2 else 0, "final_answer_correct": n == 2}
+        for n, row in enumerate(SOLUTIONS)
+    ],
+    "problems": [
+        {"problem": row["problem"], "answer": "7", "code": ["\n\n".join(row["steps"]), "It is 7."]}
+        for row in SOLUTIONS
+    ],
+}
+# A checkpoint, an export and an adapter each have their own kind of fingerprint.
+COMMANDS = {
+    "half.jsonl": "judge solutions.jsonl --model finished --out half.jsonl",
+    ".half.parquet.jsonl": "judge solutions.jsonl --model lora/adapter --out half.parquet",
+    "runs/eval/*/judgments.jsonl": "eval processbench --data benchmark.jsonl --model finished/hf",
+    "runs/search/*.jsonl": "search best-of-n problems.jsonl --model lora",
+}
 
 
 def gprm(*arguments):
@@ -43,16 +61,23 @@ def write_files():
     gprm("run", "recipe.yaml", *LORA, "--out", "lora")
 
     # What a kill between SFT's two checkpoints leaves.
-    gprm("sft", "recipe.yaml", "--out", "stopped")
+    later = ["100", "mining", "grpo", "threshold", "hf", "evaluation"]
+    later += ["engines.json", "exported.json", "report.json"]
+    shutil.copytree("finished", "stopped", ignore=shutil.ignore_patterns(*later))
     Path("stopped/sft/summary.json").unlink()
-    shutil.rmtree("stopped/sft/checkpoints/100")
     shutil.rmtree("finished/sft/checkpoints/50")
 
-    Path("solutions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SOLUTIONS))
-    gprm("judge", "solutions.jsonl", "--model", "finished", "--out", "half.jsonl")
-    shutil.copy("half.jsonl", "whole.jsonl")
-    lines = Path("half.jsonl").read_text().splitlines(keepends=True)
-    Path("half.jsonl").write_text("".join(lines[:2]) + lines[2][:40])
+    for name, rows in INPUTS.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for pattern, command in COMMANDS.items():
+        gprm(*command.split())
+        [out] = Path().glob(pattern)
+        if out.name == "half.jsonl":
+            shutil.copy(out, "whole.jsonl")
+        lines = out.read_text().splitlines(keepends=True)
+        out.write_text("".join(lines[:2]) + lines[2][:40])  # what a kill leaves
+    for file in [Path("half.parquet"), *Path("runs").glob("eval/*/re*.*")]:
+        file.unlink()  # these are written last
 
 
 def without_owner(member):
@@ -61,17 +86,21 @@ def without_owner(member):
     return None if "tfevents" in member.name else member
 
 
+def pack(archive):
+    """Pack the working folder, with its paths made relative so that it can be unpacked anywhere."""
+    for file in [*Path().rglob("*.json"), *Path().rglob("*.txt")]:
+        file.write_text(file.read_text().replace(f"{os.getcwd()}/", ""))
+    with tarfile.open(archive, "w:xz") as packed:
+        for entry in sorted(Path().iterdir()):
+            packed.add(entry, filter=without_owner)
+
+
 def main():
     archive = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_files()
-        # Paths become relative, so that the files can be unpacked anywhere.
-        for file in [*Path().rglob("*.json"), *Path().rglob("*.txt")]:
-            file.write_text(file.read_text().replace(f"{os.getcwd()}/", ""))
-        with tarfile.open(archive, "w:xz") as packed:
-            for entry in sorted(Path().iterdir()):
-                packed.add(entry, filter=without_owner)
+        pack(archive)
 
 
 if __name__ == "__main__":

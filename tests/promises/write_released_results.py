@@ -1,22 +1,21 @@
-"""Write the results of `judge`, `eval` and `search` that every later version must resume.
+"""Write an endpoint's results and replies that every later version must resume.
 
 Run it once for each release that stores results in a new way. From `tests`, with that release's
 code on the path:
 
-    PYTHONPATH=RELEASE python -m promises.write_released_results promises/results_N.tar.xz
+    PYTHONPATH=RELEASE python -m promises.write_released_results promises/results_COMMIT.tar.xz
 """
 
 import json
 import os
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
 from fake_endpoint import scripted_teacher, serving
 
 from gprm_jax.cli import app
-from promises.write_released import without_owner
+from promises.write_released import pack
 
 STEPS = [[f"Take {n}.", "BAD" if n % 2 else f"It is \\boxed{{{n}}}."] for n in range(4)]
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
@@ -46,14 +45,16 @@ INPUTS = {
         {"problem": f"p{n}", "answer": str(n), "code": ["BAD \\boxed{9}", "\n\n".join(steps)]}
         for n, steps in enumerate(STEPS)
     ],
+    "solutions": [{"problem": f"p{n}", "generated_solution": "one\ntwo\nthree"} for n in range(4)],
 }
-# Each command lacks the judge's URL. `eval` and `search` write to their default places in runs/.
+# Each command lacks the model's URL. `eval` and `search` write to their default places in runs/.
 COMMANDS = {
     "traces": "judge traces.jsonl --out judged/traces.jsonl --model",
     "namesakes": "judge namesakes.jsonl --out judged/namesakes.jsonl --model",
     "texts": "judge texts.jsonl --out judged/texts.jsonl --model",
     "benchmark": "eval processbench --data benchmark.jsonl --model",
     "problems": "search best-of-n problems.jsonl --model",
+    "solutions": "data synthesize solutions.jsonl --out data/twins.jsonl --teacher",
 }
 
 
@@ -70,9 +71,7 @@ def main():
             run_command(name, server.url)
         for file in [*Path().rglob("report.html"), *Path().rglob("result.json")]:
             file.unlink()  # every run writes them anew
-        with tarfile.open(archive, "w:xz") as packed:
-            for entry in sorted(Path().iterdir()):
-                packed.add(entry, filter=without_owner)
+        pack(archive)
 
 
 if __name__ == "__main__":
