@@ -182,7 +182,7 @@ def search(
         log.warning(
             "--max-steps is for guided search. To merge a solution's steps, give --merge-steps."
         )
-    from gprm_jax.generate.load import open_model
+    from gprm_jax.generate.load import engine_settings, find_writer
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.search import Grading, Search, problems_to_search
     from gprm_jax.read.files.sources import Source
@@ -208,10 +208,8 @@ def search(
         JudgeChoice(model, protocol, samples, max_new_tokens, seed, dtype, cache_tokens)
         if model
         else None,
-        open_model(policy) if policy else None,
+        find_writer(policy, dtype, engine_settings(policy_cache_tokens)) if policy else None,
         PolicySettings.parse({**sampling, **wording, "seed": seed}, "The policy"),
-        policy_cache_tokens,
-        dtype,
         GuidedSettings(n or 1, look_ahead, max_steps) if method == "guided" else None,
     )
     result = job.run(problems, combine, as_path(out) if out else None, limit, part)

@@ -1,28 +1,32 @@
-"""Opening a model by name, whether on disk, on the hub or behind a server, as a `Generator`."""
+"""`Model`: the one interface to a model, whether it is on disk, on the hub or behind a server."""
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
 from gprm_jax.compilation import keep_compiled_programs
+from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.endpoint.client import Address
 from gprm_jax.generate.endpoint.endpoint import Endpoint
+from gprm_jax.generate.endpoint.served import Served
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.engine.reshard import move_to_decoding
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Purpose, Sizes, choose_sizes
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.reply_cache import Remembering, ReplyStore
+from gprm_jax.generate.scalar import ScalarScorer
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh
+from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import Path, PathLike, read_versioned, write_versioned
-from gprm_jax.storage.result_file import ENGINES
 
-Model = StoredModel | Address
+ENGINES = "engines"  # the key under which a job records its engines' sizes
 
 
 class SizesRecord(NamedTuple):
@@ -34,33 +38,250 @@ class SizesRecord(NamedTuple):
 
     def settle(self, choose: Callable[[Sizes | None], Sizes]) -> Sizes:
         """Call `choose` with the recorded sizes or None, then record and return its choice."""
-        if self.is_shared:
-            return Sizes(**hosts.on_leader(lambda: self._settle(choose).model_dump()))
-        return self._settle(choose)
 
-    def _settle(self, choose: Callable[[Sizes | None], Sizes]) -> Sizes:
-        content = read_versioned(self.path) if self.path.exists() else {}
-        engines = content.setdefault(ENGINES, {})
-        before = Sizes.parse(engines[self.name], str(self.path)) if self.name in engines else None
-        if (sizes := choose(before)) != before:
-            engines[self.name] = sizes.model_dump()
-            write_versioned(self.path, content)
-        return sizes
+        def settled(before: Sizes | None) -> dict[str, Any]:
+            if (sizes := choose(before)) != before:
+                content = self._content()
+                content[ENGINES][self.name] = sizes.model_dump()
+                write_versioned(self.path, content)
+            return sizes.model_dump()
+
+        return Sizes(**self.consult(settled))
+
+    def consult(self, decide: Callable[[Sizes | None], Any]) -> Any:
+        """Return the JSON value that `decide` makes of the recorded sizes, or of None."""
+
+        def decided() -> Any:
+            found = self._content()[ENGINES].get(self.name)
+            return decide(found and Sizes.parse(found, str(self.path)))
+
+        return hosts.on_leader(decided) if self.is_shared else decided()
+
+    def _content(self) -> dict[str, Any]:
+        return {ENGINES: {}} | (read_versioned(self.path) if self.path.exists() else {})
 
 
-def open_model(name: PathLike) -> Model:
+class Model(ABC):
+    """A model that has been found and checked, and that `open` loads or connects to."""
+
+    # What its generator answers with. `gprm serve` gives whole judgments, and a scalar head scores.
+    output: Literal["text", "scores", "judgments"] = "text"
+    short_name: str
+    # If false, the weights can change under the same fingerprint. Results are then reused only in
+    # an output that the user names.
+    has_hashed_weights = True
+    stored: StoredModel | None = None  # its files, if it runs on this host
+    about: dict[str, Any]  # what `gprm serve` says of its judge; other models lack this
+
+    @property
+    @abstractmethod
+    def dtype(self) -> str:
+        """The dtype that it computes in, so that a CPU's and a TPU's results never share a file."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Return a hash of the weights, or else the address and name of an endpoint's model."""
+
+    @abstractmethod
+    def context_tokens(self, record: SizesRecord | None = None) -> int | None:
+        """Return the most tokens of a prompt and its answer, or None if only the server knows."""
+
+    @abstractmethod
+    def open(
+        self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
+    ) -> Generator:
+        """Return a generator. A job that resumes keeps the engine sizes in its `record`.
+
+        If `replies` is given, every finished text is cached in that file and never requested again.
+        """
+
+    @property
+    def tokenizer(self) -> ChatTokenizer | None:
+        """The model's tokenizer, if it runs on this host."""
+        return self.stored.tokenizer if self.stored else None
+
+    @property
+    def added_tokens(self) -> tuple[str, ...]:
+        """The tokenizer's added tokens, or none if the tokenizer is unknown."""
+        return self.tokenizer.added_tokens if self.tokenizer else ()
+
+    def widen_context(self, tokens: int) -> None:  # noqa: B027 (a server has its own context)
+        """Raise the context to `tokens`, if it is shorter and the user has not set it."""
+
+
+class LocalModel(Model):
+    """A stored model that writes text on this host. All hosts of a `mesh` open it together."""
+
+    stored: StoredModel
+
+    def __init__(
+        self,
+        stored: StoredModel,
+        dtype: str = "auto",
+        engine: EngineSettings | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        self.stored, self.short_name = stored, stored.short_name
+        self._dtype, self._engine, self._mesh = dtype, engine or EngineSettings(), mesh
+        self._context: int | None = None
+
+    @cached_property
+    def dtype(self) -> str:
+        return compute_dtype(self._dtype, decoding_mesh(self.stored.config))
+
+    def fingerprint(self) -> str:
+        return self.stored.fingerprint()
+
+    def widen_context(self, tokens: int) -> None:
+        if self._engine.cache_tokens == "auto" and tokens > self._engine.context_tokens:
+            self._engine = self._engine.model_copy(update={"cache_tokens": tokens})
+
+    def context_tokens(self, record: SizesRecord | None = None) -> int:
+        """Return the context that fits the free memory, or that the job in `record` began with.
+
+        The first answer is final, and `open` keeps to it: results are stored under it.
+        """
+
+        def decide(recorded: Sizes | None) -> int:
+            if recorded and self._engine.cache_tokens == "auto":
+                return min(recorded.max_length(self.stored.config), self._engine.context_tokens)
+            sizes = self._choose_sizes("file", warn=lambda _: None)  # `open` warns
+            return sizes.max_length(self.stored.config)
+
+        if not self._context:
+            self._context = record.consult(decide) if record else decide(None)
+        return self._context
+
+    def open(
+        self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
+    ) -> Generator:
+        engine = self.open_engine(purpose, record)
+        return Remembering(engine, ReplyStore(replies, self.fingerprint())) if replies else engine
+
+    def open_engine(self, purpose: Purpose, record: SizesRecord | None = None) -> Engine:
+        """Check that the model and its KV cache fit the free memory, and load it as an engine."""
+        stored, choose = self.stored, partial(self._sizes_with_context, purpose)
+        stored.require_generative()
+        tokenizer, sizes = stored.tokenizer, record.settle(choose) if record else choose(None)
+        keep_compiled_programs()
+        mesh = self._mesh or decoding_mesh(stored.config)
+        weights = stored.read_weights(mesh, self.dtype)  # each host reads only its shard
+        if mesh.is_multi_process:
+            hosts.gather(None)  # a barrier: a device collective would not wait for a slow download
+        decoder = move_to_decoding(stored.config, weights, mesh, self.dtype, sizes.tensor)
+        return Engine(decoder, tokenizer, sizes)
+
+    def _choose_sizes(self, purpose: Purpose, **options: Any) -> Sizes:
+        case = self._engine, self.stored.config, self.dtype, Chips.here()
+        return choose_sizes(*case, purpose, **options)
+
+    def _sizes_with_context(self, purpose: Purpose, recorded: Sizes | None) -> Sizes:
+        sizes = self._choose_sizes(purpose, recorded=recorded)
+        fitting = sizes.max_length(self.stored.config)
+        if self._context in (None, fitting):
+            return sizes
+        if fitting < self._context:
+            raise GprmError(
+                f"This job needs a context of {self._context:,} tokens, and only {fitting:,} fit "
+                f"now. Free some memory, or start it with cache_tokens={fitting}."
+            )
+        return sizes.model_copy(update={"context_tokens": self._context})
+
+
+class ScalarModel(LocalModel):
+    """A stored model whose scalar head scores steps. It needs no KV cache."""
+
+    output = "scores"
+
+    def context_tokens(self, record: SizesRecord | None = None) -> int:
+        return min(self.stored.config.context_length, self._engine.context_tokens)
+
+    def open(
+        self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
+    ) -> Generator:
+        return ScalarScorer(self.stored, self.dtype, self.context_tokens())
+
+
+class EndpointModel(Model):
+    """A model behind an OpenAI-compatible server."""
+
+    has_hashed_weights = False
+
+    def __init__(self, address: Address) -> None:
+        self._address, self.short_name = address, address.short_name
+
+    @property
+    def dtype(self) -> str:
+        return "auto"
+
+    def fingerprint(self) -> str:
+        return self._address.fingerprint()
+
+    def context_tokens(self, record: SizesRecord | None = None) -> int | None:
+        return None
+
+    def open(
+        self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
+    ) -> Generator:
+        return Endpoint(self._address, ReplyStore(replies, self.fingerprint()) if replies else None)
+
+
+class ServedModel(EndpointModel):
+    """The judge behind `gprm serve`, which describes itself as it would be described locally."""
+
+    output = "judgments"
+
+    def __init__(self, address: Address, about: dict[str, Any]) -> None:
+        super().__init__(address)
+        if "fingerprint" not in about:
+            raise InputError(f"{address.url} does not identify its replies. Upgrade gprm there.")
+        self.about, self.has_hashed_weights = about, about["has_hashed_weights"]
+
+    @property
+    def dtype(self) -> str:
+        return self.about["dtype"]
+
+    def context_tokens(self, record: SizesRecord | None = None) -> int | None:
+        return self.about["context_tokens"]
+
+    def open(
+        self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
+    ) -> Generator:
+        return Served(self._address)
+
+
+def find_model(name: PathLike, dtype: str = "auto", engine: EngineSettings | None = None) -> Model:
+    """Return the model that a hub id, a folder or an address names, without loading weights."""
+    name = os.fspath(name)
+    if re.match(r"https?://|[^/]*:[^/]*@", name, re.IGNORECASE):  # or a key, then a host
+        address = Address(name)
+        about = address.served_judge
+        return ServedModel(address, about) if about else EndpointModel(address)
+    stored = StoredModel(name)
+    return (ScalarModel if stored.config.scalar_head else LocalModel)(stored, dtype, engine)
+
+
+def find_writer(name: PathLike, dtype: str = "auto", engine: EngineSettings | None = None) -> Model:
+    """Return the model as `find_model` does, or raise if it writes no text."""
+    model = find_model(name, dtype, engine)
+    if model.output != "text":
+        raise InputError(f"{model.short_name} gives {model.output} and writes no text.")
+    return model
+
+
+def open_model(name: PathLike) -> StoredModel | Address:
     """Return the endpoint or stored model that `name` refers to, without loading weights."""
     name = os.fspath(name)
     is_address = re.match(r"https?://|[^/]*:[^/]*@", name, re.IGNORECASE)  # or a key, then a host
     return Address(name) if is_address else StoredModel(name)
 
 
-def added_tokens(model: Model) -> tuple[str, ...]:
+def added_tokens(model: StoredModel | Address) -> tuple[str, ...]:
     """Return the tokenizer's added tokens, or none for an endpoint, whose tokenizer is unknown."""
     return model.tokenizer.added_tokens if isinstance(model, StoredModel) else ()
 
 
-def resolved_dtype(model: Model, dtype: str) -> str:
+def resolved_dtype(model: StoredModel | Address, dtype: str) -> str:
     """Return `dtype`, with "auto" resolved for this host's devices if the model is local.
 
     Result files record the resolved dtype, so that results from a CPU and a TPU never share a file.
@@ -85,27 +306,12 @@ def open_engine(
     record: SizesRecord | None = None,
     mesh: Mesh | None = None,
 ) -> Engine:
-    """Check that a model and its KV cache fit this host's free memory, then load it as an engine.
-
-    A job that resumes keeps the sizes in its `record`. If `mesh` spans several hosts, they all call
-    this together, and each reads only its shard of the weights.
-    """
-    model.require_generative()
-    chips, tokenizer, dtype = Chips.here(), model.tokenizer, resolved_dtype(model, dtype)
-    choose = partial(choose_sizes, settings, model.config, dtype, chips, purpose)
-    sizes = record.settle(choose) if record else choose()
-    keep_compiled_programs()
-    mesh = mesh or decoding_mesh(model.config)
-    weights = model.read_weights(mesh, dtype)
-    if mesh.is_multi_process:
-        hosts.gather(None)  # a barrier: a device collective would not wait for a slow download
-    return Engine(
-        move_to_decoding(model.config, weights, mesh, dtype, sizes.tensor), tokenizer, sizes
-    )
+    """Load a stored model as an engine."""
+    return LocalModel(model, dtype, settings, mesh).open_engine(purpose, record)
 
 
 def start(
-    model: Model,
+    model: StoredModel | Address,
     dtype: str,
     settings: EngineSettings,
     purpose: Purpose,

@@ -1,21 +1,40 @@
 """Judging by `gprm serve`, which holds the model and the protocol."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Request, TooLong
+from gprm_jax.generate.load import Model
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
+from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.scoring import EndpointFailed, NoVerdict
 from gprm_jax.text.trace import Trace
 
 
 class RemoteJudging(Judging):
     """A judge whose every task is one call of a server's route."""
+
+    @classmethod
+    def protocol_for(
+        cls,
+        model: Model,
+        changes: Mapping[str, Any],
+        warn_if_unsaved: bool,
+        is_taught: bool = False,
+    ) -> Protocol:
+        served = Protocol.parse(model.about["protocol"], model.short_name)
+        protocol = served.changed(changes)
+        if protocol.changed({"domain": served.domain}) != served:
+            raise InputError(
+                f"The server of {model.short_name} judges with its own protocol, samples and "
+                "max_new_tokens. To change them, give them to `gprm serve`."
+            )
+        return protocol
 
     def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
         reply = yield from self._call("/judge", trace, stop_at_error=stop_at_error)

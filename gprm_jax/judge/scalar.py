@@ -1,17 +1,19 @@
 """Judging with a scalar PRM, whose input must be built exactly as it was in training."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
-from typing import cast
+from typing import Any, cast
 
 from gprm_jax.errors import InputError
-from gprm_jax.generate.generator import Request, TooLong
+from gprm_jax.generate.generator import Cost, Request, TooLong
+from gprm_jax.generate.load import Model
 from gprm_jax.generate.scalar import ScalarScorer
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol.markers import without_tokens
+from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.scoring import average
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
@@ -47,10 +49,39 @@ def scalar_input(
     return tuple(chain.from_iterable(parts)), tuple(end - 1 for end in ends)
 
 
+def _input_ids(model: Model, trace: Trace) -> tuple[int, ...]:
+    assert model.stored
+    return scalar_input(model.stored.config, model.stored.tokenizer, trace)[0]
+
+
 class ScalarJudging(Judging):
     """A judge that scores all steps in one forward pass, and gives no reasons."""
 
     saves_by_stopping = False
+
+    @classmethod
+    def protocol_for(
+        cls,
+        model: Model,
+        changes: Mapping[str, Any],
+        warn_if_unsaved: bool,
+        is_taught: bool = False,
+    ) -> Protocol:
+        protocol = super().protocol_for(model, changes, warn_if_unsaved=False)
+        if unused := sorted(changes.keys() - {"threshold"}):
+            raise InputError(
+                f"{model.short_name} has a scalar head, so it takes a threshold but no {unused[0]}."
+            )
+        return protocol
+
+    @classmethod
+    def first_prompt(cls, model: Model, protocol: Protocol, trace: Trace) -> str:
+        assert model.tokenizer
+        return model.tokenizer.decode(_input_ids(model, trace))
+
+    @classmethod
+    def estimate(cls, model: Model, protocol: Protocol, trace: Trace, analysis_tokens: int) -> Cost:
+        return Cost(1, len(_input_ids(model, trace)), 0)
 
     def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
         ids, places = self._input(trace)

@@ -1,10 +1,9 @@
 """Judging solutions step by step, and shortening prompts that exceed the context."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from weakref import WeakKeyDictionary
+from functools import cache, partial
 
 from gprm_jax.generate.generator import Generator, TooLong
 from gprm_jax.generate.tasks import Task
@@ -83,55 +82,23 @@ class Stepwise(Judging):
         As few steps as possible are dropped, from the end of the solution. If the prompt is too
         long even without any later step, this raises `TooLong`.
         """
-        protocol = self.protocol
-        tried: dict[int, tuple[tuple[Message, ...], int]] = {}
+        protocol, later = self.protocol, len(trace.steps) - step - 1
 
-        def fits_without(dropped: int) -> bool:
-            if dropped not in tried:
-                chat = protocol.messages(trace, step, verdicts, self.scoring.added_tokens, dropped)
-                excess = self.scoring.excess(chat)
-                tried[dropped] = chat if excess <= 0 else (), excess
-            return tried[dropped][1] <= 0
+        @cache
+        def prompt(dropped: int) -> tuple[tuple[Message, ...], int]:
+            chat = protocol.messages(trace, step, verdicts, self.scoring.added_tokens, dropped)
+            return chat, self.scoring.excess(chat)
 
-        later = len(trace.steps) - step - 1
-        dropped = fewest_to_drop(trace, later, fits_without)
+        def fits(dropped: int) -> bool:
+            return prompt(dropped)[1] <= 0
+
+        dropped = 0 if fits(0) else bisect_left(range(later + 1), True, key=fits)
         if dropped > later:
             error = TooLong(
                 f"Too long: without any later step, the prompt for step {step + 1} still has "
-                f"at least {tried[later][1]} tokens more than fit beside "
+                f"at least {prompt(later)[1]} tokens more than fit beside "
                 f"max_new_tokens={protocol.max_new_tokens} in the model's context and the cache."
             )
             error.fitting_steps = step
             raise error
-        return tried[dropped][0], dropped
-
-
-# With fewer later steps than this, bisection takes hardly more tries than a linear search.
-_MANY_STEPS = 16
-# The tries that the linear search gets before bisection takes over.
-_LONGEST_WALK = 5
-
-# Prompts for neighbouring steps drop nearly the same number of steps, so each search starts where
-# the previous one ended. That cannot change its result as long as dropping a step never lengthens a
-# prompt.
-_last_dropped: WeakKeyDictionary[Trace, int] = WeakKeyDictionary()
-
-
-def fewest_to_drop(trace: Trace, later: int, fits_without: Callable[[int], bool]) -> int:
-    """Return the fewest steps to drop for a prompt to fit, or `later + 1` if `later` is too few."""
-    dropped = _last_dropped.get(trace, 0) if later >= _MANY_STEPS else 0
-    for _ in range(_LONGEST_WALK):
-        if not 0 < dropped < later:
-            break
-        if not fits_without(dropped):
-            dropped += 1
-        elif fits_without(dropped - 1):
-            dropped -= 1
-        else:
-            _last_dropped[trace] = dropped
-            return dropped
-    if fits_without(0):
-        _last_dropped.pop(trace, None)
-        return 0
-    dropped = _last_dropped[trace] = bisect_left(range(later + 1), True, key=fits_without)
-    return dropped
+        return prompt(dropped)[0], dropped

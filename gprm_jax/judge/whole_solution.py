@@ -14,7 +14,8 @@ from gprm_jax.generate.tasks import Task, together
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import AnswerJudgment, Judgment, StepJudgment
 from gprm_jax.judge.protocol import markers
-from gprm_jax.judge.protocol.protocol import Protocol, opens_thought
+from gprm_jax.judge.protocol.protocol import Place, Protocol, opens_thought
+from gprm_jax.judge.protocol.whole_solution import CriticProtocol, OnePassProtocol
 from gprm_jax.judge.scoring import (
     NoVerdict,
     RemoteScoring,
@@ -27,8 +28,6 @@ from gprm_jax.judge.scoring import (
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
 from gprm_jax.text.trace import Trace
-
-Place = int | None  # the index of a step, or None for the final answer
 
 
 class WholeSolution(Judging):
@@ -98,16 +97,13 @@ class Critic(WholeSolution):
     find no error up to and including it.
     """
 
+    protocol: CriticProtocol
+
     def _read(self, trace: Trace, asked: Request, answers: list[Completion]) -> Task[Judgment]:
         yield from ()
         count, in_thought = len(trace.steps), self._in_thought(asked)
-        named = (
-            (markers.find_first_error(self.protocol.prefill + a.text, in_thought), a)
-            for a in answers
-        )
-        votes = [
-            (count if n == -1 else n, a) for n, a in named if n is not None and -1 <= n < count
-        ]
+        named = ((self.protocol.first_error_in(a.text, in_thought, count), a) for a in answers)
+        votes = [(n, answer) for n, answer in named if n is not None]
         is_cut_off = any(answer.finish_reason == "length" for answer in answers)
         if not votes:
             why = f" within max_new_tokens={asked.max_new_tokens}" if is_cut_off else ""
@@ -134,6 +130,8 @@ class Critic(WholeSolution):
 
 class OnePass(WholeSolution):
     """A judge whose one answer has a verdict on every step, and one on the final answer."""
+
+    protocol: OnePassProtocol
 
     def _read(self, trace: Trace, asked: Request, answers: list[Completion]) -> Task[Judgment]:
         places: list[Place] = [*range(len(trace.steps)), None]

@@ -85,8 +85,8 @@ def judge_file(
     file: TraceFile, out: Output, choice: JudgeChoice, stop_at_error: bool = False
 ) -> Judged:
     """Write a judgment of each row to `out`, resuming earlier work."""
-    file.source.refuse_as_output(file.shard.file(out.path))
-    origin = {"input": file.source, **choice.origin(), "stop_at_error": stop_at_error}
+    file.source.refuse_as_output(own := file.shard.file(out.path))
+    origin = {"input": file.source, **choice.origin(own), "stop_at_error": stop_at_error}
     results, usage = Results(out.path, origin, file.shard), Usage()
 
     def work(items: Iterable[Item]) -> Iterator[Result]:

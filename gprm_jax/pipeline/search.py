@@ -13,20 +13,12 @@ from typing import Any
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Purpose
 from gprm_jax.generate.generator import Generator
-from gprm_jax.generate.load import (
-    Model,
-    SizesRecord,
-    added_tokens,
-    engine_settings,
-    resolved_dtype,
-    start,
-)
+from gprm_jax.generate.load import Model, SizesRecord
 from gprm_jax.generate.tasks import results_or_errors
 from gprm_jax.grade.answers import final_answer
 from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judging import Judging
-from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.problems import Problem, read_problems, with_gold
 from gprm_jax.read.rows import Sampled
@@ -104,8 +96,6 @@ class Search:
     judge: JudgeChoice | None
     policy: Model | None
     policy_settings: PolicySettings
-    policy_cache_tokens: int | None
-    dtype: str
     guided: GuidedSettings | None = None
 
     def run(
@@ -139,7 +129,8 @@ class Search:
             mine = list(shard.share(problems))
             if not (out or self.judge or self.policy):
                 return about | accuracy.summarise(self._work(mine), combine)
-            results = self._results = self._open_results(name, self._origin(every), out, shard)
+            origin = self._origin(every, out and shard.file(out))
+            results = self._results = self._open_results(name, origin, out, shard)
             rows = results.fill(
                 mine, self._work, _identity, title="Searching", is_sample=limit is not None
             )
@@ -153,19 +144,18 @@ class Search:
         require_output_file(out)
         return Results(out, origin, shard)
 
-    def _origin(self, problems: list[Problem]) -> Origin:
+    def _origin(self, problems: list[Problem], out: Path | None) -> Origin:
         """Return everything that the results depend on, which a resumed search must match."""
         policy = self.policy and [
             self.policy,
             self.policy_settings.model_dump(),
-            resolved_dtype(self.policy, self.dtype),
+            self.policy.dtype,
         ]
         return {
             "input": derive_seed([problem.content() for problem in problems]),
             "search": [self.n, self.guided],
             "grading": asdict(self.grading),
-            "judge": self.judge and self.judge.origin(),
-            "cache_tokens": self.judge and self.judge.context_tokens(),
+            "judge": self.judge and self.judge.origin(out),
             "policy": policy,
         }
 
@@ -176,7 +166,7 @@ class Search:
     def _purpose(self) -> Purpose:
         """The use that engines are sized for: "interactive" leaves memory for a second model."""
         models = [self.policy, self.judge and self.judge.model]
-        return "interactive" if all(isinstance(m, StoredModel) for m in models) else "file"
+        return "interactive" if all(model and model.stored for model in models) else "file"
 
     @cached_property
     def _judging(self) -> Judging:
@@ -186,10 +176,9 @@ class Search:
     @cached_property
     def _loaded_policy(self) -> Policy:
         assert self.policy
-        settings = engine_settings(self.policy_cache_tokens)
         record = SizesRecord(meta_file(self._results.local), "policy")
-        generator = start(self.policy, self.dtype, settings, self._purpose, record)
-        return Policy(generator, self.policy_settings, added_tokens(self.policy))
+        generator = self.policy.open(self._purpose, record)
+        return Policy(generator, self.policy_settings, self.policy.added_tokens)
 
     def _work(self, problems: Iterable[Problem]) -> Iterator[Result]:
         """Yield a result row for each problem, searching a batch of one set at a time."""

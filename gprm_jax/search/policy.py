@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Generator, Request
-from gprm_jax.generate.load import added_tokens, engine_settings, open_model, start
+from gprm_jax.generate.load import engine_settings, find_writer
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.protocol.markers import Wording, make_inert
 from gprm_jax.model.tokenizer import Message
@@ -65,11 +65,10 @@ class Policy:
         `instruction` is its system message. `cache_tokens` is the size of its KV cache, which is
         separate from the judge's.
         """
-        opened = open_model(model)
+        found = find_writer(model, dtype, engine_settings(cache_tokens))
         values = {"temperature": temperature, "top_p": top_p, "max_new_tokens": max_new_tokens}
         settings = PolicySettings.parse(values | {"instruction": instruction, "seed": seed}, "")
-        generator = start(opened, dtype, engine_settings(cache_tokens), "interactive")
-        return cls(generator, settings, added_tokens(opened))
+        return cls(found.open("interactive"), settings, found.added_tokens)
 
 
 def continue_solution(

@@ -10,6 +10,7 @@ from contextlib import suppress
 import uvicorn
 
 from gprm_jax.errors import InputError
+from gprm_jax.generate.endpoint.served import FINGERPRINT_HEADER
 from gprm_jax.generate.generator import TooLong
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import JudgeChoice
@@ -17,6 +18,7 @@ from gprm_jax.judge.completions import TRIVIAL
 from gprm_jax.reward.scoring import RewardSettings
 from gprm_jax.serve.app import create_app
 from gprm_jax.serve.service import Limits, Service
+from gprm_jax.storage.results import origin_hash, resolved
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,11 @@ def serve(
     key: str | None,
 ) -> None:
     """Load and warm up the judge, and answer requests until SIGTERM or Ctrl-C."""
-    about = choice.origin() | {"context_tokens": choice.context_tokens()}
+    about = resolved(choice.origin())
+    about |= {
+        "fingerprint": origin_hash(about),
+        "has_hashed_weights": choice.model.has_hashed_weights,
+    }
     judging = choice.judging("file")
     if judging.generator.tokenizer:  # an endpoint would charge for it
         log.info("Compiling the judge's programs.")
@@ -64,7 +70,12 @@ def serve(
     about["concurrency"] = min(judging.generator.concurrency, limits.max_queue)
     app = create_app(Service(judging, reward, limits), choice.model.short_name, about, key)
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+        app,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        # Every reply names the judge, so that a client notices when another one takes this port.
+        headers=[(FINGERPRINT_HEADER, about["fingerprint"])],
     )
     server = uvicorn.Server(config)
     # uvicorn finishes the requests in hand and then raises the signal again, which must not kill.

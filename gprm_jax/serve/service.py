@@ -15,7 +15,6 @@ from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import TooLong, Usage
 from gprm_jax.generate.tasks import Task, together
-from gprm_jax.judge.choice import judging_for
 from gprm_jax.judge.completions import TRIVIAL, Attempt
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging, Question
@@ -63,7 +62,7 @@ class Service:
         self.dispatcher = Dispatcher(judging.generator)
         self.in_hand = self.unjudged_steps = 0
         self.health = Health()
-        self._variant = lru_cache(maxsize=16)(self._make_variant)
+        self._variant = lru_cache(maxsize=16)(judging.varied)
         self._has_noted = False
         self._probe: asyncio.Future[None] | None = None
         # Requests that wait for a slow answer to be graded must not take the threads that read.
@@ -167,11 +166,6 @@ class Service:
             error.fitting_steps = most
             raise error
         return Trace(asked.problem, steps, id=name)
-
-    def _make_variant(self, domain: str | None, seed: int) -> Judging:
-        protocol = self.judging.protocol
-        protocol = protocol if domain is None else protocol.changed({"domain": domain})
-        return judging_for(self.judging.generator, protocol, seed)
 
     def _read_sample(self, sample: Sample) -> tuple[Attempt, str | None]:
         prompt, response, label = sample.fields

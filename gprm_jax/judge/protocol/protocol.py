@@ -1,24 +1,26 @@
-"""`Protocol`, which defines the prompt and the verdict format for training and judging alike."""
+"""`Protocol`, which owns a judge's prompt, its training examples and the parsing of its answers."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import resources
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+import cachetools
 import jinja2.sandbox
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_serializer, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Completion, Request
 from gprm_jax.judge.protocol import markers
+from gprm_jax.model.forest import Example
 from gprm_jax.model.io.stored import PROTOCOL_FILE, StoredModel
-from gprm_jax.model.memo import Memo
 from gprm_jax.model.tokenizer import PREFILL, RAW, ChatTokenizer, Message
 from gprm_jax.settings import Settings
 from gprm_jax.storage.files import read_versioned, versioned_json
 from gprm_jax.text.thoughts import without_thought
-from gprm_jax.text.trace import Trace
+from gprm_jax.text.trace import Trace, trained_steps
 
 # The default parts of an analysis: the `Protocol` field that turns each on -> (heading, question).
 ANALYSES = {
@@ -31,22 +33,21 @@ ANALYSES = {
     "goal_alignment": ("Goal alignment:", "Does it work towards what the problem asks?"),
 }
 
-_STEP_FIELDS = frozenset({"number", "text", "verdict"})
-
 Marker = Annotated[str, Field(pattern=r"^\S.*\S$")]
-
-
 Kind = Literal["stepwise", "one-pass", "critic"]
-
-# These keys are stored only where they have another value, so that a protocol without them is
-# written and hashed as the first release did.
-OPTIONAL_KEYS = {"kind": "stepwise", "chat_template": True, "prefill": ""}
-_WHOLE_SOLUTION_TOKENS = 8192  # the default `max_new_tokens` of an answer about all steps
-_STEP_TAGS = ("<step_", "</step_")
+Place = int | None  # the index of a step, or None for the solution as a whole
 
 
-def _default_template(name: str = "prompt") -> str:
+def default_template(name: str) -> str:
+    """Return one of the templates that come with the package."""
     return (resources.files(__package__) / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+class Verdicts(NamedTuple):
+    """What one sampled answer says. An answer that is cut off or incomplete says nothing."""
+
+    verdict: bool | None = None  # on the step that was asked about, or else on the final answer
+    steps: tuple[bool, ...] | None = None  # on each step, if the answer is about all of them
 
 
 class Analysis(Settings):
@@ -57,10 +58,15 @@ class Analysis(Settings):
 
 
 class Protocol(Settings):
-    """The prompt, the verdict format and the sampling settings with which a model judges steps."""
+    """The prompt, the verdict format and the sampling settings with which a model judges steps.
 
-    kind: Kind = "stepwise"  # one answer for each step, or else one for the whole solution
-    template: str = Field(default_factory=_default_template)
+    This class is GPRM's protocol, with one answer for each step. Another `kind` makes a subclass.
+    """
+
+    trained_on: ClassVar[Literal["step", "final answer"]] = "step"  # what a label must be about
+
+    kind: Kind = "stepwise"
+    template: str = default_template("prompt")
     chat_template: bool = True  # if false, `template` gives the prompt with all its control tokens
     prefill: str = ""  # the text with which every answer starts
     system: str | None = None
@@ -82,17 +88,19 @@ class Protocol(Settings):
     max_new_tokens: PositiveInt = 1024
     threshold: float = Field(default=0.5, ge=0, le=1)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _add_defaults_of_kind(cls, values: Any) -> Any:
-        if not (isinstance(values, dict) and values.get("kind") in ("one-pass", "critic")):
-            return values
-        template = _default_template(values["kind"])
-        return {"template": template, "max_new_tokens": _WHOLE_SOLUTION_TOKENS} | values
+    def __new__(cls, **values: Any) -> Self:
+        return super().__new__(cls._class_for(values))
 
-    @model_serializer(mode="wrap")
-    def _without_unused_keys(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {key: v for key, v in dump(self).items() if OPTIONAL_KEYS.get(key, ...) != v}
+    @classmethod
+    def model_validate(cls, values: Any, **options: Any) -> Self:
+        """Validate `values` as the class that their `kind` names."""
+        return super(Protocol, cls._class_for(values)).model_validate(values, **options)
+
+    @classmethod
+    def _class_for(cls, values: Any) -> type[Any]:
+        from gprm_jax.judge.protocol.whole_solution import KINDS  # these subclass this class
+
+        return KINDS.get(str(values.get("kind")), cls) if isinstance(values, dict) else cls
 
     @model_validator(mode="after")
     def _try_template(self) -> Self:
@@ -103,18 +111,13 @@ class Protocol(Settings):
             raise ValueError(f"with analyses of its own, {', '.join(ANALYSES)} have no effect")
         if self.system and not self.chat_template:
             raise ValueError("without chat_template, the system message belongs in the template")
-        try:
-            if self.is_stepwise:
-                trace = Trace("p", ["a", "b", "c"])
-                prompts = {self.messages(trace, step, [True, False], ()) for step in range(3)}
-            else:
-                prompts = {self.messages(Trace("p", ["a", last]), 0, (), ()) for last in "bcd"}
-        except Exception as error:  # a template can raise whatever Python can
-            raise ValueError(f"template: {error}") from None
-        if len(prompts) < 3:
-            missing = "which step to judge ('current')" if self.is_stepwise else "the 'steps'"
-            raise ValueError(f"template: the prompt does not show {missing}")
+        self._require_subject_shown()
         return self
+
+    def _require_subject_shown(self) -> None:
+        trace = Trace("p", ["a", "b", "c"])
+        if len({self.messages(trace, step, [True, False], ()) for step in range(3)}) < 3:
+            raise ValueError("template: the prompt does not show which step to judge ('current')")
 
     @classmethod
     def saved_with(cls, model: StoredModel) -> Self | None:
@@ -136,17 +139,51 @@ class Protocol(Settings):
         """
         return {PROTOCOL_FILE: versioned_json({"assumed": assumed, **self.model_dump()}).encode()}
 
-    def changed(self, changes: Mapping[str, Any]) -> Self:
+    def changed(self, changes: Mapping[str, Any]) -> "Protocol":
         """Return a validated copy with `changes` applied. Another kind keeps only the domain."""
-        is_same_kind = changes.get("kind", self.kind) == self.kind
-        kept = self.model_dump() if is_same_kind else {"domain": self.domain}
-        return self.parse(kept | dict(changes), "protocol")
+        keys = self.model_dump()
+        kept = keys if keeps_kind(keys, changes) else {"domain": self.domain}
+        return Protocol.parse(kept | dict(changes), "protocol")
 
-    def for_a_teacher(self) -> Self:
+    def for_model(self, changes: Mapping[str, Any], can_think: bool, is_taught: bool) -> "Protocol":
+        """Return `changed(changes)`, where a newly chosen kind has defaults that suit the model.
+
+        `is_taught` says that SFT is about to train the model with this protocol.
+        """
+        changed = self.changed(changes)
+        is_new = "kind" in changes and (is_taught or changed.kind != self.kind)
+        # SFT has no thoughts to teach, so a model that it trains does not think.
+        if is_new and changed.kind == "one-pass" and "thinking" not in changes:
+            return changed.changed({"thinking": can_think and not is_taught})
+        return changed
+
+    def for_a_teacher(self) -> "Protocol":
         """Return the protocol by which another model analyses single steps for this one."""
-        if self.is_stepwise and self.chat_template:
-            return self.changed({"prefill": ""})
-        return self.parse(self.model_dump(exclude={"template", *OPTIONAL_KEYS}), "protocol")
+        keys = self.model_dump(exclude={"kind", "chat_template", "prefill"})
+        if not (self.chat_template and self.kind == "stepwise"):
+            del keys["template"]
+        return Protocol.parse(keys, "protocol")
+
+    def in_domain(self, domain: str, about_first_error: str) -> "Protocol":
+        """Return the protocol with a benchmark's `domain`, unless it has a domain of its own.
+
+        `about_first_error` asks for more about the first error, of a judge that names only that.
+        """
+        return self if self.domain else self.changed({"domain": domain})
+
+    def require_trainable(self, mines_steps: bool, whole_solution_reward: str | None) -> None:
+        """Raise unless a recipe can train this judge, given its mining and the reward it names."""
+        if whole_solution_reward:
+            raise InputError(f"grpo.reward={whole_solution_reward} needs protocol=one-pass.")
+
+    @property
+    def least_context(self) -> int:
+        """The tokens to which the default context grows if it is shorter."""
+        return 0
+
+    def count_work(self, steps: int) -> tuple[int, int]:
+        """Return how many prompts a solution takes, and how many verdicts a sample has scored."""
+        return steps, steps
 
     @property
     def is_stepwise(self) -> bool:
@@ -181,30 +218,39 @@ class Protocol(Settings):
         """Return the chat messages that ask for a verdict on the step with index `step`.
 
         Only the `verdicts` of earlier steps are read. The solution's last `future_dropped` steps
-        are left out. Unless the protocol is stepwise, the prompt asks about all steps.
+        are left out.
         """
         shown = len(trace.steps) - future_dropped if self.future else step + 1
-        if not self.is_stepwise:
-            shown, verdicts, added_tokens = len(trace.steps), (), added_tokens + _STEP_TAGS
-        problem, *texts = _inert_texts[(trace.problem, *trace.steps), self.wording, added_tokens]
-        steps = [
-            {"number": number, "text": text, "verdict": None}
-            for number, text in enumerate(texts[:shown], start=1)
-        ]
+        problem, steps = self._shown(trace, shown, added_tokens)
         for earlier, verdict in zip(steps, verdicts[:step] if self.history else (), strict=False):
             if verdict is not None:
-                earlier["verdict"] = self.correct if verdict else self.incorrect
+                earlier["verdict"] = self.marker(verdict)
         around = {"earlier": steps[:step], "current": steps[step], "later": steps[step + 1 :]}
-        prompt = _compile(self.template, is_exact=not self.chat_template).render(
-            around if self.is_stepwise else {"steps": steps},
-            problem=problem,
-            analyses=[{"heading": h, "question": q} for h, q in self.questions.items()],
-            domain=self.domain,
-            layout=self.layout,
-            verdict_heading=self.verdict_heading,
-            correct=self.correct,
-            incorrect=self.incorrect,
-        )
+        return self._render(problem=problem, **around)
+
+    def _shown(
+        self, trace: Trace, count: int, added_tokens: tuple[str, ...]
+    ) -> tuple[str, list[dict[str, Any]]]:
+        """Return the problem and the first `count` steps, escaped, as a template gets them."""
+        problem, *texts = _inert_texts((trace.problem, *trace.steps), self.wording, added_tokens)
+        return problem, [
+            {"number": number, "text": text, "verdict": None}
+            for number, text in enumerate(texts[:count], start=1)
+        ]
+
+    def _render(self, **solution: Any) -> tuple[Message, ...]:
+        try:
+            prompt = _compile(self.template, is_exact=not self.chat_template).render(
+                solution,
+                analyses=[{"heading": h, "question": q} for h, q in self.questions.items()],
+                domain=self.domain,
+                layout=self.layout,
+                verdict_heading=self.verdict_heading,
+                correct=self.correct,
+                incorrect=self.incorrect,
+            )
+        except Exception as error:  # a template can raise whatever Python can
+            raise InputError(f"template: {error}") from None
         system = [Message("system", self.system)] if self.system else []
         prefill = [Message(PREFILL, self.prefill)] if self.prefill else []
         return (*system, Message("user" if self.chat_template else RAW, prompt), *prefill)
@@ -218,40 +264,66 @@ class Protocol(Settings):
             max_new_tokens=self.max_new_tokens,
             temperature=float(self.samples > 1) if self.temperature is None else self.temperature,
             thinking=self.thinking,
-            alternatives=self.kind != "critic",
+            alternatives=True,
         )
 
     def rollout_request(
-        self, tokenizer: ChatTokenizer, trace: Trace, step: int, n: int, seed: int
+        self, tokenizer: ChatTokenizer, trace: Trace, step: Place, n: int, seed: int
     ) -> Request:
         """Return a request for `n` answers about `step`, after the trace's `history`.
 
         The answers are sampled from the model's own distribution: temperature 1, no top-k or top-p.
         """
-        messages = self.messages(trace, step, trace.history, tokenizer.added_tokens)
+        messages = self.messages(trace, step or 0, trace.history, tokenizer.added_tokens)
         return Request(
             messages, n=n, seed=seed, max_new_tokens=self.max_new_tokens, thinking=self.thinking
         )
+
+    def asked_about(self, trace: Trace) -> Sequence[Place]:
+        """Return the places in `trace` about which training samples answers."""
+        return trained_steps(trace)
+
+    def true_verdict(self, trace: Trace, step: Place) -> bool:
+        """Return the label of one of the places that training asks about."""
+        if step is None:
+            raise InputError("A stepwise judge is asked about single steps, not whole solutions.")
+        return bool(trace.labels[step])
+
+    def read_rollout(self, trace: Trace, answer: Completion, in_thought: bool) -> Verdicts:
+        """Return what a sampled answer about `trace` says."""
+        found = self.verdict(answer, in_thought)
+        return Verdicts(found.correct if found else None)
+
+    def sft_examples(self, tokenizer: ChatTokenizer, trace: Trace) -> list[Example]:
+        """Return the tokenised prompts and target answers that SFT makes of `trace`."""
+        examples = []
+        for step in steps_to_imitate(trace):
+            messages, answer = self._lesson(trace, step, tokenizer.added_tokens)
+            prompt = tokenizer.prompt_ids(messages, self.thinking)
+            examples.append(Example(prompt, [*tokenizer.encode(answer), tokenizer.end_of_turn]))
+        return examples
+
+    def tokenizer_texts(self, trace: Trace) -> list[str]:
+        """Return the texts of the prompts and answers about `trace`, to train a tokenizer on."""
+        texts = []
+        for messages, answer in self._lessons(trace):
+            texts += [*(message.content for message in messages), "user", "assistant", answer]
+        return texts
+
+    def _lessons(self, trace: Trace) -> list[tuple[tuple[Message, ...], str]]:
+        return [self._lesson(trace, step, ()) for step in range(len(trace.steps))]
+
+    def _lesson(
+        self, trace: Trace, step: int, added_tokens: tuple[str, ...]
+    ) -> tuple[tuple[Message, ...], str]:
+        """Return the prompt about `step`, and the answer that the trace's label gives to it."""
+        answer = self.answer(trace.analyses[step] or "", bool(trace.labels[step]), added_tokens)
+        return self.messages(trace, step, trace.history, added_tokens), answer
 
     def answer(self, analysis: str, correct: bool, added_tokens: tuple[str, ...]) -> str:
         """Return the text to train on: the analysis, then the verdict."""
         analysis = self._trimmed(analysis, correct, added_tokens)
         return f"{analysis}\n{self.verdict_line(correct)}".lstrip()
-
-    def whole_answer(self, trace: Trace, added_tokens: tuple[str, ...]) -> str:
-        """Return a one-pass answer to train on: each step's analysis and verdict, then the last.
-
-        It breaks off before the first step that has no label.
-        """
-        lines = []
-        for place, (analysis, label) in enumerate(zip(trace.analyses, trace.labels, strict=True)):
-            if label is None:
-                break
-            lines.append(self._trimmed(analysis or "", label, added_tokens))
-            lines.append(f"{markers.heading_of(place)} {self.marker(label)}")
-        else:
-            lines.append(f"{markers.heading_of(None)} {self.marker(bool(trace.outcome))}")
-        return "\n".join(filter(None, lines))
 
     def _trimmed(self, analysis: str, correct: bool, added_tokens: tuple[str, ...]) -> str:
         """Return an analysis without its thought, its verdict and the parts that are off."""
@@ -286,11 +358,6 @@ class Protocol(Settings):
             markers.find_verdict(self.prefill + text, self.wording, in_thought)
         )
 
-    def verdicts_in(self, text: str, in_thought: bool = False) -> dict[int | None, markers.Verdict]:
-        """Return a one-pass answer's verdict on each step's index, and on None: the answer."""
-        found = markers.find_verdicts(self.prefill + text, self.wording, in_thought)
-        return {place: own for place, each in found.items() if (own := self._past_prefill(each))}
-
     def _past_prefill(self, found: markers.Verdict | None) -> markers.Verdict | None:
         if not found or found.start < (skipped := len(self.prefill)):
             return None
@@ -305,6 +372,17 @@ class Protocol(Settings):
         return markers.make_inert(text, self.wording, added_tokens)
 
 
+def keeps_kind(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
+    """Return whether `changes` keep the kind, so that the protocol's other `keys` still suit."""
+    kind = keys.get("kind", "stepwise")
+    return changes.get("kind", kind) == kind
+
+
+def steps_to_imitate(trace: Trace) -> list[int]:
+    """Return the steps that SFT can learn from: the steps to train on that have an analysis."""
+    return [step for step in trained_steps(trace) if trace.analyses[step] is not None]
+
+
 def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
     """Return whether the chat template ends the prompt inside `<think>`.
 
@@ -316,29 +394,23 @@ def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
     return markers.ends_in_thought(tokenizer.decode(ending))
 
 
-def _make_inert(key: tuple[tuple[str, ...], markers.Wording, tuple[str, ...]]) -> list[str]:
-    texts, wording, added_tokens = key
+# Every step's prompt shows the same texts, so they are escaped once.
+@cachetools.cached(
+    cachetools.LRUCache(2**24, getsizeof=lambda texts: sum(len(text) + 64 for text in texts)),
+    lock=threading.Lock(),
+)
+def _inert_texts(
+    texts: tuple[str, ...], wording: markers.Wording, added_tokens: tuple[str, ...]
+) -> list[str]:
     return [markers.make_inert(text, wording, added_tokens) for text in texts]
-
-
-# Every step's prompt shows the same texts, so they are escaped once and memoised.
-_inert_texts = Memo(_make_inert, lambda _, texts: 2 * sum(map(len, texts)) + 64 * len(texts), 2**25)
-
-
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with a fast path for reading the fields of a step."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja tries a dict's keys only after an AttributeError, which takes most of the render
-        # time.
-        if type(obj) is dict and attribute in _STEP_FIELDS and attribute in obj:
-            return obj[attribute]
-        return super().getattr(obj, attribute)
 
 
 @cache
 def _compile(template: str, is_exact: bool) -> jinja2.Template:
     # Templates are sandboxed, because they can arrive with downloaded weights.
-    environment = _Sandbox(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.keep_trailing_newline = is_exact
-    return environment.from_string(template)
+    return jinja2.sandbox.ImmutableSandboxedEnvironment(
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=is_exact,
+    ).from_string(template)
