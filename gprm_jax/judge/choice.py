@@ -44,11 +44,12 @@ class JudgeChoice:
         cache_tokens: int | None = None,
     ) -> None:
         """Take what `Judge.from_pretrained` does, or a `Model` and a `Protocol` as they are."""
+        changes = {} if isinstance(protocol, Protocol) else read_changes(protocol)
+        given = {"samples": samples, "max_new_tokens": max_new_tokens}
+        changes |= {key: value for key, value in given.items() if value is not None}
         if not isinstance(model, Model):
             model = find_model(model, dtype, engine_settings(cache_tokens))
         if not isinstance(protocol, Protocol):
-            given = {"samples": samples, "max_new_tokens": max_new_tokens}
-            changes = read_changes(protocol) | {k: v for k, v in given.items() if v is not None}
             reader = _BY_OUTPUT.get(model.output, Judging)
             protocol = reader.protocol_for(model, changes, warn_if_unsaved=protocol is None)
             model.widen_context(protocol.least_context)

@@ -1,6 +1,8 @@
 """The critic, the one-pass judge, and prompts that an author wrote."""
 
+import json
 import math
+import shutil
 
 import pytest
 from fake_endpoint import choices, serving
@@ -153,9 +155,7 @@ def test_naming_a_protocol_silences_the_warning(tiny_folder, capsys):
         assert ("no saved judging protocol" in capsys.readouterr().err) == is_warned
 
 
-def test_new_keys_are_stored_only_when_used_and_a_kind_brings_its_prompt(tiny_folder):
-    assert not {"kind", "prefill", "chat_template"} & Protocol().model_dump().keys()
-    assert JudgeChoice(tiny_folder, {"prefill": "So"}).origin()["prefill"] == "So"
+def test_a_kind_brings_its_prompt():
     own = Protocol(kind="one-pass", template=SHORT)
     assert own.changed(read_changes("one-pass")) == own == Protocol(**own.model_dump())
     assert own.changed(read_changes("paper")) == Protocol() == protocol_for(None, {})
@@ -170,12 +170,14 @@ def test_new_keys_are_stored_only_when_used_and_a_kind_brings_its_prompt(tiny_fo
     ],
 )
 def test_a_verdict_line_as_models_write_it(line):
-    found = Protocol().verdicts_in(f"Step 1: fine so far.\nNot step 3: [CORRECT]\n{line}")
+    protocol = Protocol(kind="one-pass")
+    found = protocol.verdicts_in(f"Step 1: fine so far.\nNot step 3: [CORRECT]\n{line}")
     assert {place: verdict.correct for place, verdict in found.items()} == {1: False}
 
 
 def test_a_prefill_is_part_of_an_answer_about_the_whole_solution():
-    assert Protocol(prefill="Step 1:").verdicts_in(" [CORRECT]") == {0: (True, 1, 10)}
+    protocol = Protocol(kind="one-pass", prefill="Step 1:")
+    assert protocol.verdicts_in(" [CORRECT]") == {0: (True, 1, 10)}
     with serving(lambda _: "1}") as server:
         judge = Judge.from_pretrained(
             server.url, protocol={"kind": "critic", "prefill": r"\boxed{"}
@@ -183,7 +185,11 @@ def test_a_prefill_is_part_of_an_answer_about_the_whole_solution():
         assert judge("p", STEPS).first_error == 1
 
 
-def test_a_long_answer_leaves_room_for_a_prompt(tiny_folder):
-    assert (
-        JudgeChoice(tiny_folder, "one-pass", max_new_tokens=32_000).engine.context_tokens == 64_000
-    )
+def test_a_long_answer_leaves_room_for_a_prompt(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "long")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 100_000}))
+    for name, context in [("one-pass", 64_000), ("paper", 32_768)]:
+        assert (
+            JudgeChoice(folder, name, max_new_tokens=32_000).origin()["context_tokens"] == context
+        )
