@@ -21,7 +21,7 @@ _COPIED_FIELDS = (
 )
 
 
-ScalarHead = Literal["qwen-prm", "skywork-prm", "token-classifier"]
+ScalarHeadKind = Literal["qwen-prm", "skywork-prm", "token-classifier"]
 
 
 class Yarn(Settings):
@@ -73,9 +73,8 @@ class ModelConfig(Settings):
     mlp_bias: bool
     lora: Lora | None = None
     # A PRM that scores steps with a small head writes no text, though it may store an output head.
-    # These two are left out of dumps, whose digests stored jobs compare.
-    scalar_head: ScalarHead | None = Field(default=None, exclude=True)
-    has_unused_head: bool = Field(default=False, exclude=True)
+    scalar_head: ScalarHeadKind | None = None
+    has_unused_head: bool = False
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -152,9 +151,9 @@ def _rope_parameters(hf: dict[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def _scalar_head(hf: dict[str, Any]) -> ScalarHead | None:
+def _scalar_head(hf: dict[str, Any]) -> ScalarHeadKind | None:
     """Return the kind of scalar PRM that a config's `architectures` names, if any."""
-    endings: dict[str, ScalarHead] = {
+    endings: dict[str, ScalarHeadKind] = {
         "ForProcessRewardModel": "qwen-prm",
         "ForPrmModel": "skywork-prm",
         "ForTokenClassification": "token-classifier",

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from gprm_jax.model.attention.blockwise import MASKED
+from gprm_jax.model.axes import split
 from gprm_jax.model.forest import Forest
-from gprm_jax.model.sharding import split
 
 CHUNK = 256
 VOCABULARY_TILE = 8192

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gprm_jax.model.sharding import split
+from gprm_jax.model.axes import split
 
 _FEW_TOKENS = 64
 

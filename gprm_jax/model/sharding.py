@@ -1,4 +1,4 @@
-"""The data × FSDP × tensor mesh, and the one table that maps arrays onto it."""
+"""The data × FSDP × tensor meshes for training, decoding and converting a model."""
 
 import math
 from collections.abc import Sequence
@@ -7,40 +7,17 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 from pydantic import PositiveInt
 
 from gprm_jax.errors import InputError
+from gprm_jax.model.axes import AXES, split
+from gprm_jax.model.blocks import declare
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.settings import Settings
-
-AXES = ("data", "fsdp", "tensor")
-ROWS = ("data", "fsdp")  # the axes that shard a batch's rows
-
-# The mesh axis that shards each dimension. Letters are those of the legend in `decoder`.
-_SPLIT_BY: dict[str, Any] = {
-    "B": ROWS,
-    "D": "fsdp",
-    "N": "tensor",
-    "K": "tensor",
-    "F": "tensor",
-    "V": "tensor",
-}
 
 _LARGEST_RING = 16  # in chips; JAX does not order larger slices into a ring either
 
 Dtype = Literal["auto", "float32", "bfloat16"]
-
-
-def split(dimensions: str) -> P:
-    """Return the PartitionSpec of an array, given one letter for each of its dimensions.
-
-    The letters are those of the legend in `decoder`, and `_` is never sharded. The FSDP axis shards
-    the batch (B) if the array has one, and otherwise the hidden dimension (D).
-    """
-    if "B" in dimensions:
-        dimensions = dimensions.replace("D", "_")
-    return P(*(_SPLIT_BY.get(letter) for letter in dimensions))
 
 
 def sharding(mesh: Mesh, dimensions: str) -> NamedSharding:
@@ -73,7 +50,7 @@ def training_shape(
 ) -> tuple[int, int, int]:
     """Return the (data, fsdp, tensor) sizes. Raise if they do not suit the model or the chips."""
     tensor = settings.tensor
-    for name, size in _tensor_split_sizes(config).items():
+    for name, size in declare(config).tensor_splits.items():
         if size % tensor:
             raise InputError(f"mesh.tensor={tensor} does not divide the model's {name} ({size}).")
     rest = max(1, chips // tensor)
@@ -112,7 +89,7 @@ def decoding_mesh(
 
 def tensor_sizes(config: ModelConfig, chips: int) -> list[int]:
     """List the degrees of tensor parallelism that divide the model and `chips`, smallest first."""
-    widest = math.gcd(chips, *_tensor_split_sizes(config).values())
+    widest = math.gcd(chips, *declare(config).tensor_splits.values())
     return [size for size in range(1, widest + 1) if widest % size == 0]
 
 
@@ -165,11 +142,6 @@ def compute_dtype(name: str, mesh: Mesh) -> str:
     if name not in ("float32", "bfloat16"):
         raise InputError(f"dtype must be auto, float32 or bfloat16, not {name!r}.")
     return name
-
-
-def _tensor_split_sizes(config: ModelConfig) -> dict[str, int]:
-    names = ("num_key_value_heads", "intermediate_size", "vocab_size")
-    return {name: getattr(config, name) for name in names}
 
 
 def in_ring_order(devices: Sequence[Any]) -> list[Any]:

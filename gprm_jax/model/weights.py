@@ -1,4 +1,4 @@
-"""Every weight's name, shape and sharding.
+"""The weights that the blocks declare: their names, their layout and their initial values.
 
 Weights are a flat dict under Hugging Face's names and in its [out, in] layout. For training, the
 layers are stacked along a leading axis, so `layers.mlp.up_proj.weight` holds all of them.
@@ -6,100 +6,33 @@ layers are stacked along a leading axis, so `layers.mlp.up_proj.weight` holds al
 
 import math
 import zlib
-from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from gprm_jax.model.blocks import declare
+from gprm_jax.model.blocks.block import Specs, WeightSpec, is_adapter
+from gprm_jax.model.blocks.block import Weights as Weights
+from gprm_jax.model.blocks.heads import EMBEDDING as EMBEDDING
+from gprm_jax.model.blocks.heads import HEAD as HEAD
+from gprm_jax.model.blocks.heads import SCALAR_LAYERS as SCALAR_LAYERS
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.sharding import sharding
 
-Weights = dict[str, jax.Array]
 
-EMBEDDING = "embed_tokens.weight"
-HEAD = "lm_head.weight"
-
-# Each scalar head's linear layers, with a ReLU between them: their names and their outputs.
-SCALAR_LAYERS = {
-    "qwen-prm": {"score.0": "_", "score.2": "2"},
-    "skywork-prm": {"v_head.summary": "1"},
-    "token-classifier": {"score": "2"},
-}
-
-
-@dataclass(frozen=True)
-class WeightSpec:
-    """A weight's shape, and one letter for each dimension, from which its sharding follows."""
-
-    shape: tuple[int, ...]
-    dimensions: str
-
-    def abstract(self, mesh: Mesh, dtype: Any) -> jax.ShapeDtypeStruct:
-        """Return the weight's shape, dtype and sharding on `mesh`, without allocating it."""
-        return jax.ShapeDtypeStruct(self.shape, dtype, sharding=sharding(mesh, self.dimensions))
-
-
-def weight_specs(config: ModelConfig) -> dict[str, WeightSpec]:
+def weight_specs(config: ModelConfig) -> Specs:
     """Return the spec of every weight by name, with layers stacked and any adapter included."""
-    sizes = {
-        "L": config.num_hidden_layers,
-        "V": config.vocab_size,
-        "D": config.hidden_size,
-        "_": config.hidden_size,
-        "1": 1,
-        "2": 2,
-        "F": config.intermediate_size,
-        "H": config.head_dim,
-        "R": config.lora.rank if config.lora else 0,
-        "N": config.num_attention_heads * config.head_dim,
-        "K": config.num_key_value_heads * config.head_dim,
-    }
-    table = {
-        EMBEDDING: "VD",
-        "norm.weight": "_",
-        "layers.input_layernorm.weight": "L_",
-        "layers.post_attention_layernorm.weight": "L_",
-    }
-    for name, dimensions, has_bias in [
-        ("self_attn.q_proj", "LND", config.qkv_bias),
-        ("self_attn.k_proj", "LKD", config.qkv_bias),
-        ("self_attn.v_proj", "LKD", config.qkv_bias),
-        ("self_attn.o_proj", "LDN", config.output_bias),
-        ("mlp.gate_proj", "LFD", config.mlp_bias),
-        ("mlp.up_proj", "LFD", config.mlp_bias),
-        ("mlp.down_proj", "LDF", config.mlp_bias),
-    ]:
-        table[f"layers.{name}.weight"] = dimensions
-        if has_bias:
-            table[f"layers.{name}.bias"] = dimensions[:2].replace("D", "_")
-        if config.lora and name.endswith(config.lora.targets):
-            table[f"layers.{name}.lora_A.weight"] = f"LR{dimensions[2]}"
-            table[f"layers.{name}.lora_B.weight"] = f"L{dimensions[1]}R"
-    if config.qk_norm:
-        table["layers.self_attn.q_norm.weight"] = table["layers.self_attn.k_norm.weight"] = "LH"
-    if config.has_unused_head or not (config.tie_word_embeddings or config.scalar_head):
-        table[HEAD] = "VD"
-    for layer, outputs in SCALAR_LAYERS.get(config.scalar_head or "", {}).items():
-        table |= {f"{layer}.weight": f"{outputs}_", f"{layer}.bias": outputs}
-    return {
-        name: WeightSpec(tuple(sizes[letter] for letter in dimensions), dimensions)
-        for name, dimensions in table.items()
-    }
+    return declare(config).weights
 
 
 def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(spec.shape) for spec in weight_specs(config).values())
 
 
-def adapter_specs(config: ModelConfig) -> dict[str, WeightSpec]:
+def adapter_specs(config: ModelConfig) -> Specs:
     """Return the specs of the LoRA matrices only."""
     return {name: spec for name, spec in weight_specs(config).items() if is_adapter(name)}
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
 
 
 def is_stacked(name: str) -> bool:
@@ -128,7 +61,7 @@ def unstack(weights: Weights, config: ModelConfig) -> Weights:
     return unstacked
 
 
-def random_weights(specs: dict[str, WeightSpec], mesh: Mesh, seed: int) -> Weights:
+def random_weights(specs: Specs, mesh: Mesh, seed: int) -> Weights:
     """Initialise float32 weights, or an adapter, from `seed`. Values do not depend on the mesh."""
 
     def draw(name: str, spec: WeightSpec) -> jax.Array:

@@ -11,11 +11,11 @@ import optax
 from jax.sharding import Mesh
 
 from gprm_jax.model.attention import Kernel, forest_attention
+from gprm_jax.model.blocks.block import Kept
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder, matmul_precision
 from gprm_jax.model.forest import Forest
 from gprm_jax.model.logprobs import completion_logprobs
-from gprm_jax.model.remat import Kept
 from gprm_jax.model.weights import Weights
 
 Arrays = dict[str, jax.Array]

@@ -8,10 +8,10 @@ import pytest
 from support import mesh_of
 
 from gprm_jax.model.forest import Example
-from gprm_jax.model.remat import kept_widths
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.planning import remat
 from gprm_jax.train.planning.footprint import Footprints
+from gprm_jax.train.planning.remat import kept_widths
 from gprm_jax.train.programs import Programs
 from gprm_jax.train.sft import SftSettings, sft_loss
 
@@ -69,7 +69,7 @@ def test_the_compiler_is_asked_and_a_refusal_is_no_crash(tiny, monkeypatch):
 def test_as_much_is_kept_as_fits(tiny, monkeypatch, spare, setting, expected, compilations):
     """`spare` is the room left by the program that keeps nothing, as a share of all there is."""
     widths, sizer, asked = kept_widths(tiny.config, 1), sizer_of(tiny), []
-    column, other_scratch = 128 * tiny.config.num_hidden_layers * 4, 10**7
+    column, other_scratch = 128 * 4, 10**7
 
     def training(sizer, settings, real=Footprints.training):
         return real(sizer, settings)._replace(programs={"gradient": lambda: sizer.kept})

@@ -15,10 +15,12 @@ from jax.sharding import PartitionSpec as P
 
 from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
 from gprm_jax.generate.engine.sampling import choose
-from gprm_jax.model.attention import Attend, paged
+from gprm_jax.model.attention import paged
+from gprm_jax.model.axes import AXES, split
+from gprm_jax.model.blocks.block import Attend
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.decoder import Decoder, matmul_precision
-from gprm_jax.model.sharding import AXES, platform, sharding, split
+from gprm_jax.model.sharding import platform, sharding
 from gprm_jax.model.weights import Weights
 
 # The KV cache: one array of pages for each layer.

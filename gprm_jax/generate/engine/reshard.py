@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from gprm_jax.model.axes import AXES
 from gprm_jax.model.config import ModelConfig
-from gprm_jax.model.sharding import AXES, automatic, decoding_mesh, relabel, sharding
+from gprm_jax.model.sharding import automatic, decoding_mesh, relabel, sharding
 from gprm_jax.model.weights import Weights, is_stacked, layer_names, unstack, weight_specs
 
 

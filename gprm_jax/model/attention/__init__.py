@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from gprm_jax.model.attention.blockwise import blockwise_attention
 from gprm_jax.model.attention.fused import fused_attention
 from gprm_jax.model.attention.splash import splash_attention
-from gprm_jax.model.sharding import platform, split
+from gprm_jax.model.axes import split
+from gprm_jax.model.blocks.block import Attend
+from gprm_jax.model.sharding import platform
 
-# (scaled queries [B, T, N, H], keys [B, T, K, H], values [B, T, K, H]) -> [B, T, N, H]
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 Kernel = Literal["fused", "splash", "blockwise"]  # from fastest to slowest on a TPU
 
 

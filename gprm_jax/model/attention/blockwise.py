@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from gprm_jax.model.remat import ATTENTION
+from gprm_jax.model.blocks.self_attention import ATTENTION
 
 # The score of a masked position. It is finite, so that a fully masked block gives no NaN.
 MASKED = -1e30

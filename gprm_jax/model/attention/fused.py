@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from gprm_jax.model.attention.blockwise import MASKED
-from gprm_jax.model.remat import ATTENTION
+from gprm_jax.model.blocks.self_attention import ATTENTION
 
 _LARGEST_BLOCK = 512
 _LANES, _SUBLANES = 128, 8

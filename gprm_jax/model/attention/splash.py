@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from gprm_jax.model.remat import ATTENTION
+from gprm_jax.model.blocks.self_attention import ATTENTION
 
 _LARGEST_BLOCK = 512
 

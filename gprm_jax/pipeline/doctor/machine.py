@@ -18,8 +18,8 @@ from packaging.requirements import Requirement
 
 from gprm_jax import hosts
 from gprm_jax.errors import GprmError
+from gprm_jax.model.axes import AXES
 from gprm_jax.model.decoder import matmul_precision
-from gprm_jax.model.sharding import AXES
 from gprm_jax.model.weights import parameter_count, random_weights, weight_specs
 from gprm_jax.pipeline.doctor.checkup import Checkup, Finding, fastest_of
 from gprm_jax.storage import checkpoints

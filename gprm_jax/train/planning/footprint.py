@@ -16,9 +16,9 @@ from gprm_jax.generate.engine import programs as engine_programs
 from gprm_jax.generate.engine.reshard import copy_program, decodes_in_place
 from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
+from gprm_jax.model.blocks.block import Kept
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.forest import Forest
-from gprm_jax.model.remat import Kept
 from gprm_jax.model.sharding import automatic, reshaped, sharding
 from gprm_jax.model.weights import is_adapter, is_stacked, layer_names, weight_specs
 from gprm_jax.train.grpo import GrpoSettings

@@ -7,7 +7,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.model.remat import Kept, kept_widths
+from gprm_jax.model.blocks import declare
+from gprm_jax.model.blocks.block import Kept
+from gprm_jax.model.config import ModelConfig
 from gprm_jax.train.planning.footprint import Footprints, scratch_bytes
 from gprm_jax.train.settings import TrainSettings
 
@@ -22,6 +24,12 @@ def chip_bytes(mesh: Mesh) -> int:
     return min(hosts.gather((mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)))
 
 
+def kept_widths(config: ModelConfig, tensor: int) -> dict[str, int]:
+    """Return how many values of each activation a chip saves for a token, over all layers."""
+    widths = declare(config).activations
+    return {name: width.sharded // tensor + width.replicated for name, width in widths.items()}
+
+
 def keep_what_fits(sizer: Footprints, settings: TrainSettings, chip: int) -> Kept:
     """Return the most activations that remat can save within `chip` bytes of memory per chip.
 
@@ -32,7 +40,7 @@ def keep_what_fits(sizer: Footprints, settings: TrainSettings, chip: int) -> Kep
         return ()
     room = _USABLE_SHARE * chip - sum(sizer.training(settings).resident.values())
     tokens = settings.rows_per_device * settings.row_length
-    column = tokens * sizer.config.num_hidden_layers * np.dtype(sizer.dtype).itemsize
+    column = tokens * np.dtype(sizer.dtype).itemsize
     widths = kept_widths(sizer.config, sizer.mesh.shape["tensor"])
     other_scratch = 0  # learnt from a failed attempt, and used to skip candidates that cannot fit
     for count in range(len(widths), 0, -1):

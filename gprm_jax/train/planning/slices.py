@@ -11,8 +11,9 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from gprm_jax.errors import InputError
+from gprm_jax.model.axes import AXES
 from gprm_jax.model.config import ModelConfig
-from gprm_jax.model.sharding import AXES, MeshSettings, training_mesh, training_shape
+from gprm_jax.model.sharding import MeshSettings, training_mesh, training_shape
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
