@@ -31,7 +31,7 @@ from gprm_jax.data.mining.rollouts import sample_groups
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.engine.programs import Cache, Decoded
 from gprm_jax.generate.engine.reshard import DecodingModel
-from gprm_jax.generate.engine.rows import Packed
+from gprm_jax.generate.engine.rows import FlatBatch
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Purpose, choose_sizes
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.protocol.protocol import Protocol
@@ -90,13 +90,13 @@ class StubPrograms:
         self._successor[self._chain[:-1]] = self._chain[1:]
         self._rng = np.random.default_rng(0)
 
-    def prefill(self, weights: Any, cache: Cache, rows: Packed) -> Cache:
+    def prefill(self, weights: Any, cache: Cache, rows: FlatBatch) -> Cache:
         """Count the tokens that would be prefilled, padding included."""
         self.counts["prefill_with_padding"] += len(rows.words) * self.page_size
         return cache
 
     def decode(
-        self, weights: Any, cache: Cache, rows: Packed, newest: Any
+        self, weights: Any, cache: Cache, rows: FlatBatch, newest: Any
     ) -> tuple[Cache, Decoded]:
         """Return scripted tokens for one dispatch, and count its decode steps and active rows."""
         started, replicas = time.process_time(), self.mesh.shape["data"]

@@ -28,7 +28,7 @@ from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.planning.cost import training_flops
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import Sft, sft_loss
 
 WORDS = ("the", "sum", "of", "two", "is", "so", "we", "add", "both", "sides", "and", "get")
@@ -92,7 +92,7 @@ def main() -> None:
 
     about = {"device": device.device_kind, "devices": mesh.size, "jax": jax.__version__}
     show("matmul", about | {"dtype": dtype, "tflops": ceiling / 1e12})
-    programs = Programs(config, mesh, dtype, sft_loss, config.vocab_size)
+    programs = TrainingPrograms(config, mesh, dtype, sft_loss, config.vocab_size)
     weights = random_weights(weight_specs(config), mesh, 0)
     base = [name for name in weights if config.lora and not is_adapter(name)]
     frozen = {name: weights.pop(name).astype(dtype) for name in base}
@@ -101,7 +101,9 @@ def main() -> None:
     prepared = sft.prepare([Record(solution(rng)) for _ in range(SOLUTIONS)])
     show_update("sft", *timed(lambda: sft.step(prepared, 1, 1e-6), repeats))
 
-    learner.programs = Programs(config, mesh, dtype, GrpoLoss(settings.clip, 0), tokenizer.size)
+    learner.programs = TrainingPrograms(
+        config, mesh, dtype, GrpoLoss(settings.clip, 0), tokenizer.size
+    )
     engine = live_engine_sizes(
         EngineSettings(), settings.rollouts_per_step, config, mesh, dtype, Chips.here()
     )

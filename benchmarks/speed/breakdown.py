@@ -17,11 +17,11 @@ import ours
 from ceilings import ceilings
 from workloads import Workloads
 
-from gprm_jax.generate.engine.programs import Programs as EnginePrograms
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.weights import weight_specs
 from gprm_jax.train import learner
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 
 seconds: Counter[str] = Counter()
 counts: Counter[str] = Counter()
@@ -71,7 +71,7 @@ def breakdown(key: str, scratch: str, machine: dict[str, Any]) -> dict[str, Any]
 if __name__ == "__main__":
     watch(EnginePrograms, "prefill")
     watch(EnginePrograms, "decode")
-    watch(Programs, "accumulate")
+    watch(TrainingPrograms, "accumulate")
     watch(learner.Learner, "logprobs")
     watch(learner, "apply_gradient")
     print(json.dumps(machine := ceilings("float32")))

@@ -24,7 +24,7 @@ from gprm_jax.train.grpo import Grpo, GrpoSettings
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.planning.cost import training_flops
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.settings import TrainSettings
 from gprm_jax.train.sft import Sft, SftSettings
 
@@ -38,7 +38,7 @@ def learner_for(work: Workload, model: StoredModel, settings: TrainSettings) -> 
     config = model.config
     mesh = training_mesh(MeshSettings(), config)
     kept = () if work["remat"] else None
-    programs = Programs(
+    programs = TrainingPrograms(
         config, mesh, work["dtype"], settings.loss.per_token, config.vocab_size, kept
     )
     return Learner(programs, settings, model.read_weights(mesh, "float32"), {})

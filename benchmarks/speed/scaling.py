@@ -20,7 +20,7 @@ from typing import Any
 from workloads import SMALL_QWEN3, processbench, save_random_qwen3
 
 from gprm_jax import Judge, Trace
-from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.read.readers import read_traces
 
 TINY = SMALL_QWEN3.model_copy(
@@ -47,7 +47,7 @@ def mixed_solutions(count: int) -> list[Trace]:
 
 def compilations() -> int:
     """Return how many variants of the prefill and decode programs have been compiled."""
-    return Programs.prefill._cache_size() + Programs.decode._cache_size()
+    return EnginePrograms.prefill._cache_size() + EnginePrograms.decode._cache_size()
 
 
 def alike(judge: Judge) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.forest import Example, Forest
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.model.weights import Weights
-from gprm_jax.train.learner import Learner, Metrics, Packed
+from gprm_jax.train.learner import Learner, Metrics, PackedBatch
 from gprm_jax.train.programs import Arrays, MicroBatch
 from gprm_jax.train.settings import Loss, TrainSettings
 
@@ -53,7 +53,7 @@ class Dpo:
     beta: float
     reference: Weights
 
-    def prepare(self, records: Sequence[Record]) -> Packed:
+    def prepare(self, records: Sequence[Record]) -> PackedBatch:
         """Pack each record's chosen and rejected answers, leaving out pairs that are too long."""
         pairs = []
         for trace, step, chosen, rejected in records:
@@ -64,7 +64,7 @@ class Dpo:
         fitting = [p for p in pairs if max(p[0].length, p[1].length) <= self.learner.max_length]
         return self.learner.pack([e for pair in fitting for e in pair], len(pairs) - len(fitting))
 
-    def step(self, prepared: Packed, step: int, rate: float) -> Metrics:
+    def step(self, prepared: PackedBatch, step: int, rate: float) -> Metrics:
         """Make one update on the mean loss per pair, and return the global batch's metrics."""
         counts = hosts.add_up(prepared.counts)
         if not counts["examples"]:

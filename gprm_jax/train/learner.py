@@ -13,13 +13,13 @@ from gprm_jax.model.sharding import sharding
 from gprm_jax.model.weights import Weights
 from gprm_jax.storage.checkpoints import Groups
 from gprm_jax.train.optimizer import Hyperparameters, apply_gradient, initial_state
-from gprm_jax.train.programs import Arrays, MicroBatch, Programs, zeros_like
+from gprm_jax.train.programs import Arrays, MicroBatch, TrainingPrograms, zeros_like
 from gprm_jax.train.settings import TrainSettings
 
 Metrics = dict[str, float]
 
 
-class Packed(NamedTuple):
+class PackedBatch(NamedTuple):
     """One host's share of a global batch, packed into rows, with its example and token counts."""
 
     forest: Forest
@@ -30,7 +30,11 @@ class Learner:
     """The weights and optimiser state of a training stage, with the operations that use them."""
 
     def __init__(
-        self, programs: Programs, settings: TrainSettings, trainable: Weights, frozen: Weights
+        self,
+        programs: TrainingPrograms,
+        settings: TrainSettings,
+        trainable: Weights,
+        frozen: Weights,
     ) -> None:
         self.programs, self.settings, self.mesh = programs, settings, programs.mesh
         self.trainable, self.frozen = trainable, frozen
@@ -43,7 +47,7 @@ class Learner:
         """All the model's weights, frozen and trainable."""
         return self.frozen | self.trainable
 
-    def pack(self, examples: Sequence[Example], too_long: int) -> Packed:
+    def pack(self, examples: Sequence[Example], too_long: int) -> PackedBatch:
         """Pack examples into rows and count their tokens.
 
         `too_long` is the number of examples that the caller left out, and is only passed on in the
@@ -58,7 +62,7 @@ class Learner:
             "attended_pairs": forest.used_tokens() + int(forest.position.sum(dtype=np.int64)),
             "unshared_tokens": sum(example.length for example in examples),
         }
-        return Packed(forest, counts)
+        return PackedBatch(forest, counts)
 
     def micro_batches(self, forest: Forest, values: dict[str, np.ndarray]) -> list[MicroBatch]:
         """Split this host's packed rows into fixed-shape micro-batches on the devices.

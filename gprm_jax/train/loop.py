@@ -22,7 +22,7 @@ from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import Path, copy_folder, move, remove
 from gprm_jax.storage.scratch import scratch_folder
 from gprm_jax.train.learner import Learner, Metrics
-from gprm_jax.train.metrics import MetricsLog, Row, Tracker
+from gprm_jax.train.metrics import LogEntry, MetricsLog, Tracker
 from gprm_jax.train.optimizer import schedule
 from gprm_jax.train.planning.cost import CHIPS, training_flops
 
@@ -41,7 +41,7 @@ class Validation(NamedTuple):
     """
 
     metrics: Metrics
-    analyses: Sequence[Row] = ()
+    analyses: Sequence[LogEntry] = ()
 
 
 class Objective(Protocol):
@@ -87,7 +87,7 @@ def train(
                 metrics = objective.step(prepared, step, float(rate_at(step)))
             _require_finite(metrics, step, writer)
             metrics |= _speed(learner, metrics, time.perf_counter() - started)
-            analyses: Sequence[Row] = ()
+            analyses: Sequence[LogEntry] = ()
             if is_last or step % settings.validate_every == 0:
                 measured, analyses = validate()
                 metrics |= {f"validation/{name}": value for name, value in measured.items()}

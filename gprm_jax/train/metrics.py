@@ -19,9 +19,9 @@ from gprm_jax.storage.scratch import scratch_folder
 METRICS_FILE, ANALYSES_FILE = "metrics.jsonl", "analyses.jsonl"
 _BOARD = "tensorboard"
 
-Row = dict[str, Any]
+LogEntry = dict[str, Any]
 # Called on the leader after each training step with the stage's name, metrics and any analyses.
-Tracker = Callable[[str, Row, Sequence[Row]], None]
+Tracker = Callable[[str, LogEntry, Sequence[LogEntry]], None]
 
 
 class MetricsLog(ExitStack):
@@ -55,7 +55,7 @@ class MetricsLog(ExitStack):
             self._plot(row, [a for a in self._earlier_analyses if a["step"] == row["step"]])
         return self
 
-    def add(self, row: Row, analyses: Sequence[Row] = ()) -> None:
+    def add(self, row: LogEntry, analyses: Sequence[LogEntry] = ()) -> None:
         """Log one training step, with the analyses that were sampled after it.
 
         All hosts call this together, so that a tracker that fails stops them all.
@@ -63,7 +63,7 @@ class MetricsLog(ExitStack):
         self.rows.append(row)
         hosts.on_leader(lambda: self._write(row, analyses))
 
-    def _write(self, row: Row, analyses: Sequence[Row]) -> None:
+    def _write(self, row: LogEntry, analyses: Sequence[LogEntry]) -> None:
         analyses = [{"step": row["step"], **analysis} for analysis in analyses]
         for name, rows in [(ANALYSES_FILE, analyses), (METRICS_FILE, [row])]:
             with open(self._local / name, "a", encoding="utf-8") as file:
@@ -81,7 +81,7 @@ class MetricsLog(ExitStack):
         if self._local != self._folder:
             copy_folder(self._local, self._folder)
 
-    def _plot(self, row: Row, analyses: Sequence[Row]) -> None:
+    def _plot(self, row: LogEntry, analyses: Sequence[LogEntry]) -> None:
         event = Event(wall_time=time.time(), step=row["step"])
         for name, value in row.items():
             if name != "step" and not isinstance(value, str):
@@ -94,11 +94,11 @@ class MetricsLog(ExitStack):
         self._board.flush()
 
 
-def _read_rows(path: Path, last_step: int) -> list[Row]:
+def _read_rows(path: Path, last_step: int) -> list[LogEntry]:
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     rows = (json.loads(line) for line in lines if line.endswith("\n"))  # skips a truncated line
     return [row for row in rows if row["step"] <= last_step]
 
 
-def _lines(rows: Sequence[Row]) -> str:
+def _lines(rows: Sequence[LogEntry]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)

@@ -32,7 +32,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Programs:
+class TrainingPrograms:
     """The jitted training functions for one model, mesh and loss.
 
     An instance is a static argument of its own methods, so equal instances share compilations.

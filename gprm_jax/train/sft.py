@@ -13,7 +13,7 @@ from gprm_jax.judge.protocol.protocol import Protocol, opens_thought
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.text.trace import Trace
-from gprm_jax.train.learner import Learner, Metrics, Packed
+from gprm_jax.train.learner import Learner, Metrics, PackedBatch
 from gprm_jax.train.programs import Arrays
 from gprm_jax.train.settings import Loss, TrainSettings
 
@@ -66,7 +66,7 @@ class Sft:
     def __init__(self, learner: Learner, protocol: Protocol, tokenizer: ChatTokenizer) -> None:
         self.learner, self.protocol, self.tokenizer = learner, protocol, tokenizer
 
-    def prepare(self, records: Sequence[Record]) -> Packed:
+    def prepare(self, records: Sequence[Record]) -> PackedBatch:
         """Tokenise and pack the records' examples, leaving out any that are too long."""
         examples = [
             e for r in records for e in sft_examples(self.protocol, self.tokenizer, r.trace)
@@ -74,7 +74,7 @@ class Sft:
         fitting = [example for example in examples if example.length <= self.learner.max_length]
         return self.learner.pack(fitting, too_long=len(examples) - len(fitting))
 
-    def step(self, prepared: Packed, step: int, rate: float) -> Metrics:
+    def step(self, prepared: PackedBatch, step: int, rate: float) -> Metrics:
         """Make one update on the mean loss per token, and return the global batch's metrics."""
         counts = hosts.add_up(prepared.counts)
         if not counts["examples"]:

@@ -9,7 +9,7 @@ from typing import Any
 from gprm_jax.errors import InputError, Unavailable, http_status, summarise
 from gprm_jax.settings import Settings
 from gprm_jax.storage.files import Path, is_remote, read_versioned, write_versioned
-from gprm_jax.train.metrics import Row
+from gprm_jax.train.metrics import LogEntry
 
 _RUN_ID = "wandb.json"
 
@@ -35,7 +35,7 @@ class WandbTracker:
         self._run = run
         self._stages: set[str] = set()
 
-    def __call__(self, stage: str, row: Row, analyses: Sequence[Row]) -> None:
+    def __call__(self, stage: str, row: LogEntry, analyses: Sequence[LogEntry]) -> None:
         import wandb
 
         # Each stage gets its own x-axis. W&B's built-in step can only increase, whereas a resumed

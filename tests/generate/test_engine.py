@@ -9,7 +9,7 @@ import transformers
 from support import complete, edited_copy, engine_of, load_in_transformers, mesh_of, torch_logits
 
 from gprm_jax import InputError
-from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.sampling import Sampling, choose
 from gprm_jax.generate.engine.scheduler import Job, Scheduler
 from gprm_jax.generate.generator import Request
@@ -128,8 +128,8 @@ def test_every_declared_stop_token_stops_early(tiny_folder, tmp_path, engine, mo
     folder = edited_copy(
         tiny_folder, tmp_path / "m", "generation_config.json", eos_token_id=[2, stop]
     )
-    calls, decode = [], Programs.decode
-    monkeypatch.setattr(Programs, "decode", lambda *a: calls.append(decode(*a)) or calls[-1])
+    calls, decode = [], EnginePrograms.decode
+    monkeypatch.setattr(EnginePrograms, "decode", lambda *a: calls.append(decode(*a)) or calls[-1])
     [[stopped]] = complete(engine_of(StoredModel(folder)), [request])
     assert (stopped.ids, stopped.finish_reason) == (free.ids[: free.ids.index(stop) + 1], "stop")
     assert stopped.text == engine.tokenizer.decode(stopped.ids[:-1])
@@ -176,22 +176,22 @@ def test_a_request_that_found_nothing_in_the_cache_is_not_overtaken_for_ever():
 
 def test_sampling_settings_never_recompile(engine):
     complete(engine, [ask("q")])
-    before = Programs.decode._cache_size(), Programs.prefill._cache_size()
+    before = EnginePrograms.decode._cache_size(), EnginePrograms.prefill._cache_size()
     complete(engine, [ask("r", temperature=0.5, top_k=3, top_p=0.7, max_new_tokens=77, seed=9)])
-    assert (Programs.decode._cache_size(), Programs.prefill._cache_size()) == before
+    assert (EnginePrograms.decode._cache_size(), EnginePrograms.prefill._cache_size()) == before
 
 
 def test_any_mix_of_requests_needs_five_shapes(tiny, monkeypatch):
     engine, shapes = engine_of(tiny, slots=32), set()
 
     def watch(name):
-        program = getattr(Programs, name)
+        program = getattr(EnginePrograms, name)
 
         def watched(programs, weights, cache, rows, *rest):
             shapes.add((name, *(array.shape for array in jax.tree.leaves(rows))))
             return program(programs, weights, cache, rows, *rest)
 
-        monkeypatch.setattr(Programs, name, watched)
+        monkeypatch.setattr(EnginePrograms, name, watched)
 
     watch("prefill")
     watch("decode")

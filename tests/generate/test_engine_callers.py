@@ -14,7 +14,7 @@ from support import complete, engine_of
 
 from generate.test_engine import MIXED, ask, ids_of
 from gprm_jax import GprmError, Judge
-from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.tasks import run_tasks
 
 ENDLESS = ask("q", temperature=0, max_new_tokens=400)
@@ -26,8 +26,8 @@ def engine(tiny):
 
 
 def before_each_decode(monkeypatch, action):
-    decode = Programs.decode
-    monkeypatch.setattr(Programs, "decode", lambda *given: action() or decode(*given))
+    decode = EnginePrograms.decode
+    monkeypatch.setattr(EnginePrograms, "decode", lambda *given: action() or decode(*given))
 
 
 def wait_until(condition):

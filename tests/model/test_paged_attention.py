@@ -12,7 +12,7 @@ from support import complete, engine_of, mesh_of, save_tiny_model
 
 from gprm_jax import GprmError
 from gprm_jax.generate.engine import kernel_check, programs
-from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.model.attention import paged
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import sharding
@@ -34,7 +34,7 @@ def interpreted(monkeypatch):
 
 def programs_of(tiny, uses_kernel=False, dtype="float32", head_dim=128, **axes):
     config = tiny.config.model_copy(update={"head_dim": head_dim})
-    return Programs(config, mesh_of(config, **axes), dtype, PAGE, 1, (0,), uses_kernel)
+    return EnginePrograms(config, mesh_of(config, **axes), dtype, PAGE, 1, (0,), uses_kernel)
 
 
 def dense(q_TNH, kv_S2KH):

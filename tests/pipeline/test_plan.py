@@ -16,7 +16,7 @@ from gprm_jax.train import loop
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.planning import cost
 from gprm_jax.train.planning.slices import Slice, has_compiler
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import sft_loss
 
 needs_compiler = pytest.mark.skipif(
@@ -139,7 +139,7 @@ def test_slice_names():
 
 def test_flops_and_mfu(tiny, monkeypatch):
     mesh = mesh_of(tiny.config, fsdp=2)
-    programs = Programs(tiny.config, mesh, "float32", sft_loss, TINY["vocab_size"])
+    programs = TrainingPrograms(tiny.config, mesh, "float32", sft_loss, TINY["vocab_size"])
     learner = Learner(programs, load_recipe("smoke").sft, tiny.read_weights(mesh), {})
     counts = learner.pack([Example([1, 2], [3])] * 2, 0).counts
     layers, head, pairs = 2 * 32 * (2 * 8 * (8 + 4) + 3 * 48), 384 * 32, 1 + 2 + 3 + 3

@@ -20,7 +20,7 @@ from gprm_jax.pipeline.run.training import Training
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path
 from gprm_jax.train.learner import Learner
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import sft_loss
 
 TOKENS = [list(range(260, 300))]
@@ -77,7 +77,7 @@ def test_the_adapters_gradient_equals_pefts_on_a_sharded_mesh(base, run):
     stored, reference = StoredModel(run), with_peft(base, run)
     config, mesh = stored.config.with_lora(stored.lora), mesh_of(stored.config, 2, 2, 2)
     adapter, frozen = stored.read_trained(mesh), StoredModel(base).read_weights(mesh)
-    programs = Programs(config, mesh, "float32", sft_loss, config.vocab_size)
+    programs = TrainingPrograms(config, mesh, "float32", sft_loss, config.vocab_size)
     learner = Learner(programs, load_recipe("smoke").sft, adapter, frozen)
     forest, counts = learner.pack([Example(TOKENS[0][:1], TOKENS[0][1:])], 0)
     gradient, _, _ = learner.gradient(learner.micro_batches(forest, {}), counts["loss_tokens"])

@@ -18,7 +18,7 @@ from gprm_jax.text.trace import Trace
 from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings, RewardedGroup, reward_metrics
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.optimizer import schedule
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import Sft, sft_loss
 
 PROTOCOL = Protocol(template=SHORT_TEMPLATE, max_new_tokens=12)
@@ -41,7 +41,7 @@ def learner_of(model, loss=sft_loss, sizes=None, dtype="float32", kernel=None, *
     chosen = GrpoSettings(**given)
     vocabulary = model.tokenizer.size if isinstance(loss, GrpoLoss) else model.config.vocab_size
     kept = () if chosen.remat else None
-    programs = Programs(model.config, mesh, dtype, loss, vocabulary, kept, kernel)
+    programs = TrainingPrograms(model.config, mesh, dtype, loss, vocabulary, kept, kernel)
     return Learner(programs, chosen, model.read_weights(mesh, "float32"), {})
 
 
@@ -171,14 +171,14 @@ def test_the_rate_warms_up_and_decays():
 def test_one_compilation_serves_any_batch_and_it_holds_no_full_logits(tiny, monkeypatch):
     monkeypatch.setattr("gprm_jax.model.logprobs.VOCABULARY_TILE", 128)  # of the 384 ids
     learner = learner_of(tiny, row_length=1024)
-    before = Programs.accumulate._cache_size()
+    before = TrainingPrograms.accumulate._cache_size()
     for examples in (EXAMPLES[:1], EXAMPLES * 3, EXAMPLES[5:]):
         forest, counts = learner.pack(examples, 0)
         learner.update(batches := learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-2)
-    assert Programs.accumulate._cache_size() == before + 1
+    assert TrainingPrograms.accumulate._cache_size() == before + 1
     with jax.set_mesh(learner.mesh):
         weights = learner.trainable
-        text = Programs.accumulate.lower(
+        text = TrainingPrograms.accumulate.lower(
             learner.programs, weights, {}, weights, batches[0], 1.0
         ).as_text()
     assert set(re.findall(r"<((?:\d+x)+)384xf32>", text)) <= {"256x", "1x", "32x"}

@@ -12,7 +12,7 @@ from gprm_jax.train.learner import Learner
 from gprm_jax.train.planning import remat
 from gprm_jax.train.planning.footprint import Footprints
 from gprm_jax.train.planning.remat import kept_widths
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import SftSettings, sft_loss
 
 SETTINGS = SftSettings(batch_size=1, learning_rate=1, row_length=128)
@@ -36,7 +36,7 @@ def test_each_kept_activation_spares_its_matmuls(tiny):
 
 def test_what_is_kept_does_not_change_the_gradient(tiny):
     mesh, gradients = mesh_of(tiny.config), []
-    programs = Programs(tiny.config, mesh, "float32", sft_loss, tiny.config.vocab_size)
+    programs = TrainingPrograms(tiny.config, mesh, "float32", sft_loss, tiny.config.vocab_size)
     for kept in ((), tuple(kept_widths(tiny.config, 1))):
         weights = tiny.read_weights(mesh, "float32")
         learner = Learner(replace(programs, kept=kept), SETTINGS, weights, {})

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gprm_jax.errors import GprmError
-from gprm_jax.generate.engine.programs import Cache, Decoded, Programs
-from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
+from gprm_jax.generate.engine.programs import Cache, Decoded, EnginePrograms
+from gprm_jax.generate.engine.rows import Chunks, FlatBatch, Slots
 from gprm_jax.generate.engine.scheduler import STEPS_PER_DISPATCH, Branch, Job, Scheduler
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.generate.generator import Completion
@@ -27,7 +27,7 @@ class Batcher:
     """
 
     def __init__(
-        self, programs: Programs, weights: Weights, tokenizer: ChatTokenizer, sizes: Sizes
+        self, programs: EnginePrograms, weights: Weights, tokenizer: ChatTokenizer, sizes: Sizes
     ) -> None:
         self.programs, self.weights = programs, weights
         self.tokenizer, self.sizes = tokenizer, sizes
@@ -188,5 +188,5 @@ class Batcher:
         reason: Any = "stop" if ended or is_scored else "length"
         return Completion(text, reason, tuple(ids), tuple(branch.logprobs[: len(ids)]))
 
-    def _send(self, rows: Chunks | Slots) -> Packed:
-        return jax.device_put(Packed.of(rows), self._rows)
+    def _send(self, rows: Chunks | Slots) -> FlatBatch:
+        return jax.device_put(FlatBatch.of(rows), self._rows)

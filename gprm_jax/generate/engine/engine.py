@@ -22,7 +22,7 @@ from gprm_jax.errors import GprmError
 from gprm_jax.generate.engine.batcher import Batcher
 from gprm_jax.generate.engine.kernel_check import with_attention
 from gprm_jax.generate.engine.pages import prefix_keys
-from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.reshard import DecodingModel
 from gprm_jax.generate.engine.scheduler import Job
 from gprm_jax.generate.engine.sizes import Sizes
@@ -43,7 +43,7 @@ class Engine:
         refuse_forked_child()
         config, weights, mesh, dtype = model
         words = tokenizer.size, tokenizer.stop_ids
-        programs = Programs(config, mesh, dtype, sizes.page_size, *words, uses_kernel=False)
+        programs = EnginePrograms(config, mesh, dtype, sizes.page_size, *words, uses_kernel=False)
         self.batcher = Batcher(with_attention(programs, sizes.attention), weights, tokenizer, sizes)
         self.tokenizer, self.sizes, self.usage = tokenizer, sizes, Usage()
         self.max_length = sizes.max_length(config)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gprm_jax.errors import GprmError
-from gprm_jax.generate.engine.programs import Programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.sizes import Attention
 from gprm_jax.model.decoder import matmul_precision
 from gprm_jax.model.sharding import platform, sharding
@@ -24,7 +24,7 @@ _TABLES = [[1], [2, 3], [], [2, 4], [2, 3, 5], [2, 3, *range(6, 14)], [14], []]
 
 
 @cache
-def with_attention(programs: Programs, attention: Attention) -> Programs:
+def with_attention(programs: EnginePrograms, attention: Attention) -> EnginePrograms:
     """Return `programs` set to use the requested attention implementation.
 
     "auto" means the kernel on a TPU and XLA elsewhere. If the kernel fails its check, "auto" warns
@@ -39,7 +39,7 @@ def with_attention(programs: Programs, attention: Attention) -> Programs:
     return replace(programs, uses_kernel=not fault)
 
 
-def kernel_fault(programs: Programs) -> str | None:
+def kernel_fault(programs: EnginePrograms) -> str | None:
     """Describe how the kernel fails at this model's shapes on these chips, or return None."""
     for name, queries in [("decode", 1), ("prefill", programs.page_size)]:
         expected = _attend(replace(programs, uses_kernel=False), queries)
@@ -53,7 +53,7 @@ def kernel_fault(programs: Programs) -> str | None:
     return None
 
 
-def _attend(programs: Programs, queries: int) -> np.ndarray:
+def _attend(programs: EnginePrograms, queries: int) -> np.ndarray:
     """Return one attention layer's output on fixed random inputs, with `queries` tokens a row."""
     config, mesh, rng = programs.config, programs.mesh, np.random.default_rng(0)
     rows = _TABLES * mesh.shape["data"]

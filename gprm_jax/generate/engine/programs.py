@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
+from gprm_jax.generate.engine.rows import Chunks, FlatBatch, Slots
 from gprm_jax.generate.engine.sampling import choose
 from gprm_jax.model.attention import paged
 from gprm_jax.model.axes import AXES, split
@@ -41,7 +41,7 @@ class Decoded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Programs:
+class EnginePrograms:
     """The prefill and decode programs. The fields are the static values they are compiled for."""
 
     config: ModelConfig
@@ -59,7 +59,7 @@ class Programs:
         return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding(self.mesh, _PAGES))
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
-    def prefill(self, weights: Weights, cache: Cache, rows: Packed) -> Cache:
+    def prefill(self, weights: Weights, cache: Cache, rows: FlatBatch) -> Cache:
         """Write the keys and values of a batch of prompt pages, and return the updated KV cache.
 
         Several pages of one prompt may share a call, because each layer writes all batch rows to
@@ -72,7 +72,7 @@ class Programs:
 
     @partial(jax.jit, static_argnums=0, donate_argnames="cache")
     def decode(
-        self, weights: Weights, cache: Cache, rows: Packed, newest: jax.Array
+        self, weights: Weights, cache: Cache, rows: FlatBatch, newest: jax.Array
     ) -> tuple[Cache, Decoded]:
         """Decode several tokens for each slot, and return the updated KV cache and the tokens.
 

@@ -99,7 +99,7 @@ class Slots(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass
-class Packed:
+class FlatBatch:
     """A batch as one matrix of 32-bit words, since each array sent to a device costs time."""
 
     words: Any

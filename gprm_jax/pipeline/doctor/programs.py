@@ -11,7 +11,7 @@ from gprm_jax import hosts
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.engine import kernel_check as paged_check
 from gprm_jax.generate.engine.engine import Engine
-from gprm_jax.generate.engine.programs import Programs as EnginePrograms
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.reshard import decoding_copy
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
 from gprm_jax.generate.generator import Request
@@ -26,7 +26,7 @@ from gprm_jax.pipeline.doctor.checkup import Checkup, Finding
 from gprm_jax.train.kernel_check import choose_kernel, kernel_fault
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.planning.cost import training_flops
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import SftSettings, sft_loss
 
 _ROUNDS = 4
@@ -75,7 +75,7 @@ def training_and_decoding(checkup: Checkup) -> Finding:
     config, mesh, dtype, tokenizer = checkup.config, checkup.mesh, checkup.dtype, checkup.tokenizer
     settings = SftSettings(batch_size=1, learning_rate=_RATE, row_length=config.context_length)
     kernel = choose_kernel(config, mesh, dtype, settings)
-    programs = Programs(config, mesh, dtype, sft_loss, tokenizer.size, kernel=kernel)
+    programs = TrainingPrograms(config, mesh, dtype, sft_loss, tokenizer.size, kernel=kernel)
     learner = Learner(programs, settings, random_weights(weight_specs(config), mesh, 0), {})
     forest, counts = learner.pack(_full_rows(settings.row_length, tokenizer.size), 0)
     counts, batches = hosts.add_up(counts), learner.micro_batches(forest, {})
@@ -139,7 +139,7 @@ def sampler(checkup: Checkup) -> Finding:
     longest = max(hosts.gather(max(example.length for example in samples.examples)))
     settings = SftSettings(batch_size=1, learning_rate=_RATE, row_length=2 * longest)
     kernel = choose_kernel(config, mesh, dtype, settings)
-    programs = Programs(config, mesh, dtype, sft_loss, model.tokenizer.size, kernel=kernel)
+    programs = TrainingPrograms(config, mesh, dtype, sft_loss, model.tokenizer.size, kernel=kernel)
     learner = Learner(programs, settings, {}, model.read_weights(mesh, dtype))
     gap = _require_agreement(learner, samples)
     return Finding(f"within {gap:.1g} of the trainer in bfloat16", {"sampler_gap": gap})

@@ -34,7 +34,7 @@ from gprm_jax.train.loop import Objective, Validation, train
 from gprm_jax.train.metrics import Tracker
 from gprm_jax.train.planning.footprint import Footprints
 from gprm_jax.train.planning.remat import chip_bytes, keep_what_fits
-from gprm_jax.train.programs import Programs
+from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import Sft
 
 log = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ class Training:
         if kept:
             remedy = f"{stage}.remat=all"
             log.info(f"Memory allows keeping {', '.join(kept)}. If it runs out, set {remedy}.")
-        programs = Programs(
+        programs = TrainingPrograms(
             config,
             mesh,
             self.dtype,

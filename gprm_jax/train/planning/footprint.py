@@ -12,9 +12,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from gprm_jax.generate.engine import programs as engine_programs
+from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.reshard import copy_program, decodes_in_place
-from gprm_jax.generate.engine.rows import Chunks, Packed, Slots
+from gprm_jax.generate.engine.rows import Chunks, FlatBatch, Slots
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
 from gprm_jax.model.blocks.block import Kept
 from gprm_jax.model.config import ModelConfig
@@ -24,7 +24,7 @@ from gprm_jax.model.weights import is_adapter, is_stacked, layer_names, weight_s
 from gprm_jax.train.grpo import GrpoSettings
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.optimizer import Hyperparameters, apply_gradient, initial_state
-from gprm_jax.train.programs import MicroBatch, Programs
+from gprm_jax.train.programs import MicroBatch, TrainingPrograms
 from gprm_jax.train.settings import TrainSettings
 
 Shapes = dict[str, Any]
@@ -68,13 +68,15 @@ class Footprints:
         vocab_size = self.vocab_size or self.config.vocab_size
         kept = self.kept if settings.remat else None
         kernel = None if settings.attention == "auto" else settings.attention
-        real = Programs(self.config, mesh, self.dtype, loss.per_token, vocab_size, kept, kernel)
+        real = TrainingPrograms(
+            self.config, mesh, self.dtype, loss.per_token, vocab_size, kept, kernel
+        )
         numbers = Hyperparameters.of(settings, settings.learning_rate)
         state = jax.eval_shape(initial_state, trainable, numbers)
         state = optax.tree.set(state, mu=trainable, nu=trainable)
         programs = {
             "gradient": _lower(
-                mesh, Programs.accumulate, real, trainable, frozen, trainable, batch, 1.0
+                mesh, TrainingPrograms.accumulate, real, trainable, frozen, trainable, batch, 1.0
             ),
             "update": _lower(mesh, apply_gradient, trainable, state, trainable, numbers),
         }
@@ -108,7 +110,7 @@ class Footprints:
         mesh = reshaped(host, (replicas, 1, sizes.tensor))
         weights = replace(self, mesh=mesh)._weights() if in_place else self._unstacked(config, mesh)
         uses_kernel = sizes.attention != "xla"
-        real = engine_programs.Programs(
+        real = EnginePrograms(
             config, mesh, self.dtype, sizes.page_size, config.vocab_size, (0,), uses_kernel
         )
         cache = [real.pages_layout(sizes.pages)] * config.num_hidden_layers
@@ -116,14 +118,16 @@ class Footprints:
         slots, newest, chunks = jax.tree.map(
             lambda array: _shape(array.shape, array.dtype, mesh, "B"),
             (
-                Packed.of(Slots.empty(rows, width)),
+                FlatBatch.of(Slots.empty(rows, width)),
                 np.zeros(rows, np.int32),
-                Packed.of(Chunks.empty(replicas * max(sizes.prefill_rows), sizes.page_size, width)),
+                FlatBatch.of(
+                    Chunks.empty(replicas * max(sizes.prefill_rows), sizes.page_size, width)
+                ),
             ),
         )
         programs = {
-            "decode": _lower(mesh, type(real).decode, real, weights, cache, slots, newest),
-            "prefill": _lower(mesh, type(real).prefill, real, weights, cache, chunks),
+            "decode": _lower(mesh, EnginePrograms.decode, real, weights, cache, slots, newest),
+            "prefill": _lower(mesh, EnginePrograms.prefill, real, weights, cache, chunks),
         }
         resident = self._between_steps(grpo) if grpo else {}
         resident |= {"rollout_copy": 0 if in_place else _bytes(weights), "cache": _bytes(cache)}
