@@ -14,7 +14,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.evaluate.first_error import EvaluationSettings, ValidationSettings
 from gprm_jax.evaluate.threshold import ThresholdSettings
 from gprm_jax.generate.engine.sizes import EngineSettings
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.protocol.protocol import Protocol, keeps_kind
 from gprm_jax.judge.protocol.templates import read_changes
 from gprm_jax.model.config import Lora, ModelConfig
 from gprm_jax.model.io.from_scratch import ScratchModel
@@ -83,20 +83,13 @@ class Recipe(Settings):
 
     def require_suited_to(self, protocol: Protocol) -> None:
         """Raise `InputError` unless the stages and the reward can train this kind of judge."""
-        if protocol.kind == "critic":
-            raise InputError("A critic is only prompted. To train such a judge, use one-pass.")
-        if not protocol.is_stepwise and (self.dpo or self.mining):
-            raise InputError(
-                "A one-pass judge has no single steps to mine. Set mining and dpo to null."
-            )
-        if protocol.is_stepwise and self.grpo and self.grpo.reward in ONE_PASS_REWARDS:
-            raise InputError(f"grpo.reward={self.grpo.reward} needs protocol=one-pass.")
+        reward = self.grpo.reward if self.grpo and self.grpo.reward in ONE_PASS_REWARDS else None
+        protocol.require_trainable(bool(self.dpo or self.mining), reward)
 
     def label(self, protocol: Protocol) -> Label:
         """Return the kind of label that a trace needs for the stages after SFT."""
-        if protocol.is_stepwise:
-            return "step"
-        return "first error" if self.grpo and self.grpo.reward == "first_error" else "final answer"
+        rewards_first_error = self.grpo and self.grpo.reward == "first_error"
+        return "first error" if rewards_first_error else protocol.trained_on
 
     def stages(self) -> dict[Stage, TrainSettings]:
         """Return the training stages that are not null, in the order in which they run."""
@@ -215,10 +208,8 @@ def _with_protocol_keys(values: dict[str, Any]) -> dict[str, Any]:
 def _overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merge `changes` over a recipe, whose protocol keys do not suit another kind of judge."""
     before, after = base.get("protocol"), changes.get("protocol")
-    if isinstance(before, dict) and isinstance(after, dict):
-        kind = before.get("kind", "stepwise")
-        if after.get("kind", kind) != kind:
-            base = base | {"protocol": {}}
+    if isinstance(before, dict) and isinstance(after, dict) and not keeps_kind(before, after):
+        base = base | {"protocol": {}}
     return _merge(base, changes)
 
 

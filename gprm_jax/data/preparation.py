@@ -16,6 +16,7 @@ from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.data.synthetic.gsm8k_errors import training_traces, with_and_without_error
 from gprm_jax.errors import InputError
+from gprm_jax.judge.protocol.protocol import steps_to_imitate
 from gprm_jax.progress import progress
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
@@ -154,11 +155,6 @@ def _prepare(
     if not second.rows_out:
         raise InputError(f"{sources[key].name} leaves no step to train on: {second.losses()}.")
     return sizes | {"funnels": [first.summary(), second.summary()]}
-
-
-def steps_to_imitate(trace: Trace) -> list[int]:
-    """Return the steps that SFT can learn from: the steps to train on that have an analysis."""
-    return [step for step in trained_steps(trace) if trace.analyses[step] is not None]
 
 
 def _up_to(samples: int | None, traces: Iterable[Trace], funnel: Funnel) -> Iterator[Trace]:

@@ -7,10 +7,11 @@ from jax.sharding import Mesh
 
 from gprm_jax import hosts
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import judge_files, protocol_files, saved_protocol
 from gprm_jax.model.io.export import export_adapter, export_model
 from gprm_jax.model.io.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from gprm_jax.model.io.safetensors import has_whole_weights, is_whole
-from gprm_jax.model.io.stored import THRESHOLD_FILE, StoredModel
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.model_card import measured_scores, model_card
 from gprm_jax.pipeline.run.folder import EXPORTED, RunFolder
 from gprm_jax.storage.files import (
@@ -108,16 +109,12 @@ def _lacking(model: StoredModel, outputs: dict[str, Path]) -> str | None:
         return f"whole weights in {hf}"
     if adapter and not is_whole(adapter / ADAPTER_WEIGHTS):
         return f"whole weights in {adapter}"
-    needed = [
-        hf / name for name in sorted({"config.json", *model.assets()} - {"LICENSE", "README.md"})
-    ]
+    names = {"config.json", *model.assets(), *judge_files(model)} - {"LICENSE", "README.md"}
+    needed = [hf / name for name in sorted(names)]
     needed += [adapter / ADAPTER_CONFIG] if adapter else []
     return next((str(path) for path in needed if not path.exists()), None)
 
 
 def _protocol_files(model: StoredModel) -> dict[str, bytes]:
-    saved = Protocol.saved_with(model)
-    files = saved.files() if saved else Protocol().files(assumed=True)
-    if model.fitted_threshold():
-        files[THRESHOLD_FILE] = model.assets()[THRESHOLD_FILE]
-    return files
+    saved = saved_protocol(model)
+    return judge_files(model) | protocol_files(saved or Protocol(), assumed=not saved)

@@ -21,10 +21,11 @@ from gprm_jax.data.preparation import prepare
 from gprm_jax.data.stats import Funnel, show_funnel
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.engine import Engine
-from gprm_jax.generate.load import open_engine
+from gprm_jax.generate.load import LocalModel
 from gprm_jax.judge.choice import protocol_for
+from gprm_jax.judge.saved import FittedThreshold, fitted_threshold, save_threshold
 from gprm_jax.model.io.folders import BEST, RUN_MARKER
-from gprm_jax.model.io.stored import FittedThreshold, StoredModel
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
 from gprm_jax.pipeline.export import add_scores_to_card, export_run
 from gprm_jax.pipeline.run.changes import record_recipe
@@ -133,10 +134,7 @@ class Run:
         )
         self.given = StoredModel(recipe.model) if recipe.model else None
         self.config = recipe.architecture(self.given)
-        # A one-pass judge thinks by default, but SFT has no thoughts to teach it.
-        is_taught = recipe.sft and recipe.protocol.get("kind") == "one-pass"
-        changes = ({"thinking": False} if is_taught else {}) | recipe.protocol
-        self.protocol = protocol_for(self.given, changes, warn_if_unsaved=not recipe.sft)
+        self.protocol = protocol_for(self.given, recipe.protocol, is_taught=bool(recipe.sft))
         recipe.require_suited_to(self.protocol)
         if self.given and not recipe.sets_threshold:
             self.protocol = without_fitted_threshold(self.protocol, self.given)
@@ -260,7 +258,7 @@ class Run:
         fit = partial(fit_threshold, self.recipe, self.protocol, load, *held_out)
         summary = folder.once("threshold", fit)
         fitted = FittedThreshold(summary["value"], summary["unfitted"])
-        hosts.on_leader(lambda: model.save_threshold(fitted if summary["fitted"] else None))
+        hosts.on_leader(lambda: save_threshold(model, fitted if summary["fitted"] else None))
         return summary
 
     def _evaluate(self, models: dict[str, StoredModel], out: Path) -> Summary:
@@ -268,7 +266,7 @@ class Run:
         engines = {name: partial(self.engine, model) for name, model in models.items()}
         settings = self.recipe.evaluation
         *_, exported = models.values()
-        fitted = exported.fitted_threshold()
+        fitted = fitted_threshold(exported)
         threshold = fitted.value if fitted else None
         scores = evaluate_run(
             engines, self.protocol, settings, self.dataset, self.others, threshold, out
@@ -330,7 +328,8 @@ class Run:
     def engine(self, model: StoredModel) -> Engine:
         """Load `model` into an engine sized for throughput, for sampling or evaluation."""
         record = self.folder.sizes_record("file")
-        return open_engine(model, self.dtype, self.recipe.engine, "file", record, self.mesh)
+        local = LocalModel(model, self.dtype, self.recipe.engine, self.mesh)
+        return local.open_engine("file", record)
 
     def _mine(self, model: StoredModel, out: Path) -> Summary:
         assert self.recipe.mining
