@@ -126,8 +126,8 @@ def evaluate(
                 f"{flag_name(key)} does not apply to {benchmark}, which is read as published. "
                 "For a file of your own, use `gprm eval traces`."
             )
-    from gprm_jax.evaluate.benchmarks.comparison import show_comparison
-    from gprm_jax.evaluate.benchmarks.view import show_result
+    from gprm_jax.evaluate.comparison import show_comparison
+    from gprm_jax.evaluate.view import show_result
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.evaluate import Evaluation
     from gprm_jax.read.files.sources import Source

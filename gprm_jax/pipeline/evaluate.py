@@ -8,12 +8,13 @@ from itertools import tee
 from typing import Any, NamedTuple
 
 from gprm_jax.errors import InputError
-from gprm_jax.evaluate.benchmarks import open_benchmark, scoring
+from gprm_jax.evaluate import scoring
+from gprm_jax.evaluate.benchmarks import open_benchmark
 from gprm_jax.evaluate.benchmarks.benchmark import Case
-from gprm_jax.evaluate.benchmarks.comparison import comparison_page, disagreements
-from gprm_jax.evaluate.benchmarks.predictions import Prediction, read_predictions
 from gprm_jax.evaluate.benchmarks.prmbench import PrmBench, official_row
-from gprm_jax.evaluate.benchmarks.report import html_report
+from gprm_jax.evaluate.comparison import comparison_page, disagreements
+from gprm_jax.evaluate.pages import html_report
+from gprm_jax.evaluate.predictions import Prediction, read_predictions
 from gprm_jax.evaluate.sampling import balanced_sample
 from gprm_jax.generate.generator import Cost
 from gprm_jax.generate.tasks import finished_tasks

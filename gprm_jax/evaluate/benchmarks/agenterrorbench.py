@@ -7,9 +7,9 @@ from statistics import fmean
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
-from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.breakdown import Judged
 from gprm_jax.evaluate.first_error import percent
+from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment

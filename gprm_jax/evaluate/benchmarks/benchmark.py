@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.breakdown import Judged
+from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
 from gprm_jax.read.files.sources import Source

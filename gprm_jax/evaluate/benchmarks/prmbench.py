@@ -8,9 +8,9 @@ from typing import Any
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
-from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.breakdown import Judged
 from gprm_jax.evaluate.first_error import percent
+from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import prmbench_trace

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals
-from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.first_error import Counts
+from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.text.trace import is_scorable

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores
-from gprm_jax.evaluate.benchmarks.predictions import Prediction
 from gprm_jax.evaluate.breakdown import break_down
 from gprm_jax.evaluate.first_error import bootstrap_interval, percent
+from gprm_jax.evaluate.predictions import Prediction
 
 Predictions = Mapping[str, Prediction | None]
 

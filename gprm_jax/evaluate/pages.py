@@ -6,9 +6,9 @@ from typing import Any
 import jinja2
 
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case
-from gprm_jax.evaluate.benchmarks.scoring import Predictions
-from gprm_jax.evaluate.benchmarks.view import breakdown_remark, cells, remarks, table_of
 from gprm_jax.evaluate.breakdown_view import STEP_HEADINGS, share, step_rows
+from gprm_jax.evaluate.scoring import Predictions
+from gprm_jax.evaluate.view import breakdown_remark, cells, remarks, table_of
 
 MOST_SHOWN = 500
 
@@ -44,7 +44,7 @@ def html_report(
 
 def rendered(template: str, **values: Any) -> str:
     """Return one of this package's HTML templates, filled with `values` as plain text."""
-    loader = jinja2.PackageLoader(__package__, ".")
+    loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

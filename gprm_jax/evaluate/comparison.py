@@ -5,10 +5,10 @@ from typing import Any
 
 from gprm_jax.console import output, print_whole, printable, score_table
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case
-from gprm_jax.evaluate.benchmarks.predictions import Prediction
-from gprm_jax.evaluate.benchmarks.report import MOST_SHOWN, rendered
-from gprm_jax.evaluate.benchmarks.scoring import Predictions
-from gprm_jax.evaluate.benchmarks.view import cells, table_of
+from gprm_jax.evaluate.pages import MOST_SHOWN, rendered
+from gprm_jax.evaluate.predictions import Prediction
+from gprm_jax.evaluate.scoring import Predictions
+from gprm_jax.evaluate.view import cells, table_of
 
 
 def disagreements(
