@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from gprm_jax.data.synthetic import arithmetic
-from gprm_jax.evaluate.first_error import bootstrap_interval
+from gprm_jax.evaluate.scoring import bootstrap_interval
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.stepwise import Stepwise

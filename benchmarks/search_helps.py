@@ -16,7 +16,7 @@ import numpy as np
 
 from gprm_jax import Candidate, Judge
 from gprm_jax.data.synthetic import arithmetic
-from gprm_jax.evaluate.first_error import bootstrap_interval
+from gprm_jax.evaluate.scoring import bootstrap_interval
 from gprm_jax.generate.generator import Completion, Request, Usage
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.search import best_of_n, guided

@@ -11,8 +11,7 @@ from gprm_jax.data.mining.mining import CaseSettings, MiningSettings, PairSettin
 from gprm_jax.data.preparation import DataSettings, Label
 from gprm_jax.data.teacher.teacher import TeacherSettings
 from gprm_jax.errors import InputError
-from gprm_jax.evaluate.first_error import EvaluationSettings, ValidationSettings
-from gprm_jax.evaluate.threshold import ThresholdSettings
+from gprm_jax.evaluate.settings import EvaluationSettings, ThresholdSettings, ValidationSettings
 from gprm_jax.generate.engine.sizes import EngineSettings
 from gprm_jax.judge.protocol.protocol import Protocol, keeps_kind
 from gprm_jax.judge.protocol.templates import read_changes

@@ -63,8 +63,8 @@ def evaluate(
         str | None,
         typer.Option(
             metavar="DIR",
-            help="Local folder for the judgments and the report; a rerun resumes it. By default, a "
-            "folder in runs/eval.",
+            help="Local or gs:// folder for the judgments and the report; a rerun resumes it. By "
+            "default, a folder in runs/eval, which for an endpoint is always a new one.",
         ),
     ] = None,
     limit: Annotated[
@@ -75,6 +75,7 @@ def evaluate(
             "an error and without.",
         ),
     ] = None,
+    shard: options.Shard = None,
     all_steps: Annotated[
         bool,
         typer.Option(
@@ -108,7 +109,8 @@ def evaluate(
     """Score a judge, or any PRM's predictions, on a benchmark.
 
     Give --model to run a judge, or --predictions to score the saved output of any process reward
-    model (PRM). Several of either give one table, with each one's difference from the first.
+    model (PRM). Several of either give one table, with each one's difference from the first. With
+    --shard, the models only judge that part; the same command without it then scores all parts.
     """
     models, files, protocols = model or [], predictions or [], protocol or ["saved"]
     if not (models or files):
@@ -120,39 +122,38 @@ def evaluate(
             "--threshold is for --predictions. Run --model with --all-steps, and then give its "
             "judgments.jsonl as --predictions."
         )
+    if shard and not models:
+        raise InputError("--shard is for --model. Predictions are scored whole.")
     for key in reading:
         if benchmark in _FLAGS_TAKEN and key not in _FLAGS_TAKEN[benchmark]:
             raise InputError(
                 f"{flag_name(key)} does not apply to {benchmark}, which is read as published. "
                 "For a file of your own, use `gprm eval traces`."
             )
-    from gprm_jax.evaluate.comparison import show_comparison
-    from gprm_jax.evaluate.view import show_result
+    from gprm_jax.evaluate.view import show_comparison, show_result, show_shard
     from gprm_jax.judge.choice import JudgeChoice
-    from gprm_jax.pipeline.evaluate import Evaluation
+    from gprm_jax.pipeline.evaluate import Evaluation, NamedJudge
     from gprm_jax.read.files.sources import Source
     from gprm_jax.storage.files import as_path
+    from gprm_jax.storage.outputs import WHOLE, Shard
 
     if not (places := data or open_benchmark(benchmark).default_data):
         raise InputError(f"Give --data: {benchmark} is not on the hub.")
-    folder = as_path(out) if out else None
+    folder, part = as_path(out) if out else None, Shard.parse(shard)
     source = Source(places, columns_of(reading))
     job = Evaluation(benchmark, source, limit, seed, all_steps, official, folder)
-    judges: list[tuple[str, JudgeChoice | Source]] = []
+    judges: list[NamedJudge] = []
     for name, named in zip(models, cycle(protocols)):
         own = None if named == "saved" else named
         choice = JudgeChoice(name, own, samples, max_new_tokens, seed, dtype, cache_tokens)
         label = choice.model.short_name + (f", {own}" if own and len(protocols) > 1 else "")
         judges.append((label, choice))
-    for file in map(Source, files):
-        next(file.rows())  # a missing file is refused before any model has run
-        judges.append((file.short_name, file))
-    if len(judges) > 1:
-        options.finish(result := job.compare(judges, threshold), as_json, show_comparison)
-    elif isinstance(only := judges[0][1], Source):
-        options.finish(result := job.of_predictions(only, threshold), as_json, show_result)
+    judges += [(file.short_name, file) for file in map(Source, files)]
+    if part == WHOLE:
+        show = show_result if len(judges) == 1 else show_comparison
+        options.finish(result := job.score(judges, threshold), as_json, show)
     else:
-        options.finish(result := job.of_model(only), as_json, show_result)
+        options.finish(result := job.judge_shard(judges, threshold, part), as_json, show_shard)
     options.exit_if_any_failed(
         result, "cases could not be judged. The same command tries them again."
     )

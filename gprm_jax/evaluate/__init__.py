@@ -1,1 +1,1 @@
-"""Scoring a judge: on held-out solutions, on benchmarks, and in test-time search."""
+"""Scoring a judge on labelled solutions, for `gprm eval` and for runs alike."""

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple, Self
 
-from gprm_jax.evaluate.first_error import percent
 from gprm_jax.text.trace import Trace, error_kinds
 
 # The first and last step of each group, counted from 1. Late steps are few, so they are pooled.
@@ -20,6 +19,11 @@ _NO_KIND = "unspecified"
 # A warning takes this percentage of mistakes, in at least this many solutions.
 _NEARLY_ALL = 90
 _FEWEST_SOLUTIONS = 10
+
+
+def percent(part: float, whole: float) -> float:
+    """Return `part` as a percentage of `whole`, or 0 if `whole` is 0."""
+    return 100 * part / whole if whole else 0.0
 
 
 class _Step(NamedTuple):

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, StepJudgment
-from gprm_jax.read.files.row import Row
-from gprm_jax.storage.result_file import INPUT_HASH
+from gprm_jax.read.files.sources import Source
+from gprm_jax.storage.results import INPUT_HASH
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,22 @@ class Prediction:
     steps: tuple[StepJudgment, ...] = ()
     input_hash: str | None = None  # identifies the trace that this package's judge was shown
 
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> Self | None:
+        """Return the prediction in a judgment's stored row, or None if judging failed."""
+        if row.get("error"):
+            return None
+        if not row["steps"]:
+            raise ValueError("it has no steps")
+        steps = Judgment.from_dict(row).steps
+        return cls(
+            _truths([step.correct for step in steps]),
+            tuple(step.p_correct for step in steps),
+            module=row.get("module"),
+            steps=steps,
+            input_hash=row.get(INPUT_HASH),
+        )
+
     @property
     def has_probabilities(self) -> bool:
         """Whether the scores, if any, all lie from 0 to 1."""
@@ -42,23 +58,18 @@ class Prediction:
         return replace(self, verdicts=tuple(p >= threshold for p in self.p_correct))
 
 
-def read_predictions(
-    rows: Iterable[Row],
-    threshold: float | None = None,
-    say_columns: Callable[[Iterable[str], dict[str, Any]], None] | None = None,
-) -> dict[str, Prediction | None]:
+def read_predictions(source: Source, threshold: float | None) -> dict[str, Prediction | None]:
     """Return the predictions by case id, with None where the PRM failed on a case.
 
     If an id is repeated, its first row is used. With a `threshold`, all verdicts come from the
-    scores. Without one, scores that come with no verdict must be probabilities. `say_columns` is
-    given the columns that are used, and their row.
+    scores. Without one, scores that come with no verdict must be probabilities.
     """
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"--threshold must be a finite number, not {threshold}.")
     found: dict[str, Prediction | None] = {}
     bare_scores: list[float] = []
     contradicted = set()
-    for row in rows:
+    for row in source.rows():
         try:
             fields = row.fields()
             name, prediction = _prediction(fields)
@@ -70,8 +81,8 @@ def read_predictions(
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{row.place}: not a prediction: {reason}") from None
-        if say_columns and prediction:
-            say_columns([column for column in columns if column in fields], fields)
+        if prediction:
+            source.say_columns([column for column in columns if column in fields], fields)
         first = found.setdefault(name, prediction)
         if (first and first.verdicts) != (prediction and prediction.verdicts):
             contradicted.add(name)
@@ -125,7 +136,7 @@ def _prediction(row: dict[str, Any]) -> tuple[str, Prediction | None]:
         return str(row["idx"]), _prmbench(row["scores"]) if row.get("validity", True) else None
     if "step_scores" in columns:
         return str(row["id"]), _processbench(row)
-    return str(row["id"]), None if row.get("error") else _judgment(row)
+    return str(row["id"]), Prediction.of(row)
 
 
 def _agenterrorbench(row: dict[str, Any]) -> Prediction | None:
@@ -139,19 +150,6 @@ def _processbench(row: dict[str, Any]) -> Prediction | None:
         return Prediction((), scores).at_threshold(0.5) if scores else None
     first = _whole_number(row["prediction"])  # counted from 0, with -1 for no error
     return None if first is None or first < -1 else Prediction(_wrong_at(first), scores)
-
-
-def _judgment(row: dict[str, Any]) -> Prediction:
-    if not row["steps"]:
-        raise ValueError("it has no steps")
-    steps = Judgment.from_dict(row).steps
-    return Prediction(
-        _truths([step.correct for step in steps]),
-        tuple(step.p_correct for step in steps),
-        module=row.get("module"),
-        steps=steps,
-        input_hash=row.get(INPUT_HASH),
-    )
 
 
 def _prmbench(scores: dict[str, Any]) -> Prediction:

@@ -1,139 +1,125 @@
-"""A benchmark's scores, with what is needed to trust them: coverage, intervals and diagnostics."""
+"""The scorer: a benchmark's scores, with their coverage, intervals and diagnostics."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores
-from gprm_jax.evaluate.breakdown import break_down
-from gprm_jax.evaluate.first_error import bootstrap_interval, percent
+from gprm_jax.evaluate.breakdown import break_down, percent
 from gprm_jax.evaluate.predictions import Prediction
 
-Predictions = Mapping[str, Prediction | None]
-
+RESAMPLES = 2000
 _BINS = 10
-_THRESHOLDS = [step / 20 for step in range(1, 20)]
-HISTORY_FIXED = (
-    "The sweep holds the history fixed: each step was judged after the verdicts given at the "
-    "threshold in use, and another threshold would have changed what later steps saw."
-)
 
 
-def summarise(
-    benchmark: Benchmark, cases: Sequence[Case], predictions: Predictions
-) -> dict[str, Any]:
-    """Return the benchmark's scores, the headline score's interval, coverage and diagnostics."""
-    counts = _counts_by_problem(benchmark, cases, predictions)
+class Scored:
+    """A judge's predictions on a benchmark, one for each case or None where it gave none.
 
-    def headline(problems: np.ndarray) -> float:
-        return _scores(benchmark, counts, problems)[benchmark.headline]
-
-    answered = [(case, said) for case in cases if (said := predictions.get(case.id))]
-    steps = [step for _, said in answered for step in said.steps]
-    places = Counter(_place(case, said) for case, said in answered if case.first_error is not None)
-    return _scores(benchmark, counts) | {
-        "interval": bootstrap_interval(headline, len(next(iter(counts.values())))),
-        "cases": len(cases),
-        "coverage": percent(len(answered), len(cases)),
-        "forced_share": np.mean([step.forced for step in steps]).item() if steps else None,
-        "cut_off_share": np.mean([step.cut_off for step in steps]).item() if steps else None,
-        "first_errors": {
-            place: percent(places[place], places.total())
-            for place in ("located", "misplaced", "missed")
-        },
-        "breakdown": break_down([benchmark.judged(c, predictions.get(c.id)) for c in cases]),
-    }
-
-
-def paired_difference(
-    benchmark: Benchmark, cases: Sequence[Case], predictions: Predictions, baseline: Predictions
-) -> dict[str, Any]:
-    """Return the headline score less the baseline's, with a 95% interval over shared problems."""
-    own, other = (_counts_by_problem(benchmark, cases, each) for each in (predictions, baseline))
-
-    def difference(problems: Any = slice(None)) -> float:
-        ours, theirs = (_scores(benchmark, each, problems) for each in (own, other))
-        return ours[benchmark.headline] - theirs[benchmark.headline]
-
-    interval = bootstrap_interval(difference, len(next(iter(own.values()))))
-    return {"value": difference(), "interval": interval}
-
-
-def calibration(cases: Sequence[Case], predictions: Predictions) -> dict[str, Any] | None:
-    """Return how often labelled steps are right in each bin of predicted probability.
-
-    The expected calibration error and the Brier score are included. The result is None if no
-    labelled step has a score, or if the scores are not probabilities.
+    Counts are kept for each problem, because solutions of one problem are not independent and an
+    interval must resample them together.
     """
-    pairs = [
-        (p_correct, label)
-        for case in cases
-        if case.trace and (said := predictions.get(case.id))
-        for p_correct, label in zip(said.p_correct, case.trace.labels, strict=False)
-        if label is not None
-    ]
-    if not pairs:
-        return None
-    said_N, right_N = np.array(pairs, float).T
-    if not 0 <= said_N.min() <= said_N.max() <= 1:  # another PRM's scores may be on any scale
-        return None
-    bin_N = np.minimum(said_N * _BINS, _BINS - 1).astype(int)
-    bins = [
-        {
-            "steps": int(inside.sum()),
-            "p_correct": said_N[inside].mean(),
-            "right": right_N[inside].mean(),
+
+    def __init__(
+        self, benchmark: Benchmark, cases: Sequence[Case], predictions: Sequence[Prediction | None]
+    ) -> None:
+        self.benchmark, self.cases, self.predictions = benchmark, cases, predictions
+        self.pairs = list(zip(cases, predictions, strict=True))
+        self.answered = [(case, said) for case, said in self.pairs if said]
+        rows = {problem: row for row, problem in enumerate(sorted({c.problem for c in cases}))}
+        self._problems = len(rows)
+        self._counts: dict[str, np.ndarray] = {}  # for each subset, [problems, counts]
+        for case, said in self.pairs:
+            own = benchmark.count(case, said)
+            if case.subset not in self._counts:
+                self._counts[case.subset] = np.zeros((len(rows), len(own)))
+            self._counts[case.subset][rows[case.problem]] += own
+
+    def scores(self, problems: Any = slice(None)) -> Scores:
+        """Return the benchmark's scores on the problems at the given indices, by default all."""
+        return self.benchmark.score(
+            {name: rows[problems].sum(axis=0).tolist() for name, rows in self._counts.items()}
+        )
+
+    def headline(self, problems: Any = slice(None)) -> float:
+        """Return the benchmark's main score on the problems at the given indices."""
+        return self.scores(problems)[self.benchmark.headline]
+
+    def difference(self, baseline: "Scored") -> dict[str, Any]:
+        """Return the main score less a baseline's on the same cases, with a paired interval."""
+
+        def gap(problems: Any = slice(None)) -> float:
+            return self.headline(problems) - baseline.headline(problems)
+
+        return {"value": gap(), "interval": bootstrap_interval(gap, self._problems)}
+
+    def summary(self) -> dict[str, Any]:
+        """Return the scores, the main score's interval, coverage and diagnostics."""
+        steps = [step for _, said in self.answered for step in said.steps]
+        flawed = [(case, said) for case, said in self.answered if case.first_error is not None]
+        places = Counter(_place(case, said) for case, said in flawed)
+        return self.scores() | {
+            "interval": bootstrap_interval(self.headline, self._problems),
+            "cases": len(self.cases),
+            "coverage": percent(len(self.answered), len(self.cases)),
+            "forced_share": np.mean([step.forced for step in steps]).item() if steps else None,
+            "cut_off_share": np.mean([step.cut_off for step in steps]).item() if steps else None,
+            "first_errors": {
+                place: percent(places[place], len(flawed))
+                for place in ("located", "misplaced", "missed")
+            },
+            "breakdown": break_down([self.benchmark.judged(*pair) for pair in self.pairs]),
         }
-        for inside in (bin_N == number for number in np.unique(bin_N))
-    ]
-    error = sum(each["steps"] * abs(each["p_correct"] - each["right"]) for each in bins) / len(
-        pairs
-    )
-    return {"bins": bins, "expected_error": error, "brier": np.mean((said_N - right_N) ** 2)}
 
+    def calibration(self) -> dict[str, Any] | None:
+        """Return how often labelled steps are right in each bin of predicted probability.
 
-def threshold_sweep(
-    benchmark: Benchmark, cases: Sequence[Case], predictions: Predictions
-) -> dict[str, Any] | None:
-    """Return the headline score at each of a range of thresholds on the steps' probabilities.
-
-    The result is None unless every step of every answered case has a probability.
-    """
-    answered = {case.id: (case, said) for case in cases if (said := predictions.get(case.id))}
-    for case, said in answered.values():
-        steps = len(case.trace.steps) if case.trace else 1
-        if len(said.p_correct) < steps or not said.has_probabilities:
+        The expected calibration error and the Brier score are included. The result is None if no
+        labelled step has a score, or if the scores are not probabilities.
+        """
+        steps = [
+            (p_correct, label)
+            for case, said in self.answered
+            if case.trace
+            for p_correct, label in zip(said.p_correct, case.trace.labels, strict=False)
+            if label is not None
+        ]
+        if not steps:
             return None
-    points = []
-    for threshold in _THRESHOLDS:
-        moved = {name: said.at_threshold(threshold) for name, (_, said) in answered.items()}
-        scores = _scores(benchmark, _counts_by_problem(benchmark, cases, moved))
-        points.append({"threshold": threshold, "score": scores[benchmark.headline]})
-    return {"points": points, "note": HISTORY_FIXED}
+        said_N, right_N = np.array(steps, float).T
+        if not 0 <= said_N.min() <= said_N.max() <= 1:  # another PRM's scores may be on any scale
+            return None
+        bin_N = np.minimum(said_N * _BINS, _BINS - 1).astype(int)
+        bins = [
+            {
+                "steps": int(inside.sum()),
+                "p_correct": said_N[inside].mean(),
+                "right": right_N[inside].mean(),
+            }
+            for inside in (bin_N == number for number in np.unique(bin_N))
+        ]
+        error = sum(each["steps"] * abs(each["p_correct"] - each["right"]) for each in bins)
+        brier = np.mean((said_N - right_N) ** 2)
+        return {"bins": bins, "expected_error": error / len(steps), "brier": brier}
 
 
-def _counts_by_problem(
-    benchmark: Benchmark, cases: Sequence[Case], predictions: Predictions
-) -> dict[str, np.ndarray]:
-    """Return each subset's counts summed by problem, as an array of shape [problems, counts]."""
-    rows = {problem: row for row, problem in enumerate(sorted({case.problem for case in cases}))}
-    counts: dict[str, np.ndarray] = {}
-    for case in cases:
-        own = benchmark.count(case, predictions.get(case.id))
-        if case.subset not in counts:
-            counts[case.subset] = np.zeros((len(rows), len(own)))
-        counts[case.subset][rows[case.problem]] += own
-    return counts
+def disagreements(judges: Sequence[Scored]) -> list[tuple[Case, list[Prediction | None]]]:
+    """Return the cases on which the judges' first errors or scores differ, with what each said."""
+    first = judges[0]
+
+    def gist(case: Case, said: Prediction | None) -> Any:
+        return said and (said.first_error, *first.benchmark.count(case, said))
+
+    answers = zip(first.cases, *(judge.predictions for judge in judges), strict=True)
+    return [(case, said) for case, *said in answers if len({gist(case, s) for s in said}) > 1]
 
 
-def _scores(
-    benchmark: Benchmark, counts: dict[str, np.ndarray], problems: Any = slice(None)
-) -> Scores:
-    return benchmark.score(
-        {name: rows[problems].sum(axis=0).tolist() for name, rows in counts.items()}
-    )
+def bootstrap_interval(statistic: Callable[[np.ndarray], float], rows: int) -> list[float]:
+    """Return the 95% bootstrap interval of `statistic`, a function of indices below `rows`."""
+    rng = np.random.default_rng(0)
+    values = [statistic(rng.integers(rows, size=rows)) for _ in range(RESAMPLES)]
+    return np.percentile(values, [2.5, 97.5]).tolist()
 
 
 def _place(case: Case, prediction: Prediction) -> str:

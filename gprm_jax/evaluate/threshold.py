@@ -1,94 +1,88 @@
-"""Choosing the threshold on `p_correct` that gives the best first-error F1.
+"""A benchmark's main score as a function of the threshold on the steps' scores.
 
 Up to its first flag, a judge's history holds only `[CORRECT]`, whatever the threshold. So
-judgments that were made with threshold 0, and flag nothing, give the exact F1 of every threshold.
+judgments that were made with threshold 0, and flag nothing, give the exact first-error F1 of every
+threshold. For other judgments the curve is an estimate.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import defaultdict
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
-from pydantic import Field
+import numpy as np
 
-from gprm_jax.evaluate.first_error import Counts
-from gprm_jax.judge.judgment import Judgment
-from gprm_jax.settings import Settings
-from gprm_jax.text.trace import Trace
+from gprm_jax.evaluate.scoring import Scored
 
-FEWEST_OF_A_KIND = 20  # with fewer solutions that have an error, or that have none, luck decides
 _NEAREST_TO_CERTAIN = 2**-53  # keeps the log-odds of 0 and 1 finite
-
-
-class ThresholdSettings(Settings):
-    """The `threshold_fit` section of a recipe: the most validation solutions to fit on."""
-
-    solutions: int = Field(default=512, ge=2 * FEWEST_OF_A_KIND)
-
-
-class _Window(NamedTuple):
-    """The thresholds at which a solution is a hit: those above `low`, up to and with `high`."""
-
-    low: float
-    high: float
+_SWEPT = [step / 20 for step in range(1, 20)]
+_HISTORY_FIXED = (
+    "The sweep holds the history fixed: each step was judged after the verdicts given at the "
+    "threshold in use, and another threshold would have changed what later steps saw."
+)
 
 
 class ThresholdCurve:
-    """First-error F1 as a function of the threshold, from judgments made with threshold 0."""
+    """The main score of a judge that calls a step right if its score is at least a threshold.
 
-    def __init__(self, traces: Sequence[Trace], judgments: Sequence[Judgment]) -> None:
-        pairs = list(zip(traces, judgments, strict=True))
-        self._with_error = _Hits([_window(t, j) for t, j in pairs if t.first_error is not None])
-        self._without_error = _Hits([_window(t, j) for t, j in pairs if t.first_error is None])
+    A case's counts can change only as the threshold passes one of its own steps' scores, so one
+    pass over those scores in order gives the whole curve.
+    """
 
-    def f1(self, threshold: float) -> float:
-        """Return the F1 of a judge that calls a step right if `p_correct >= threshold`."""
-        wrong, right = self._with_error, self._without_error
-        return Counts(wrong.at(threshold), wrong.solutions, right.at(threshold), right.solutions).f1
+    def __init__(self, scored: Scored) -> None:
+        benchmark = scored.benchmark
+        totals: dict[str, Any] = defaultdict(float)  # each subset's counts, at first at threshold 0
+        changes = defaultdict(list)
+        for case, said in scored.pairs:
+            scores = sorted({p for p in said.p_correct if not math.isnan(p)}) if said else []
+            moved = (said and said.at_threshold(each) for each in [*scores, math.inf])
+            counts = np.array([benchmark.count(case, each) for each in moved], float)
+            totals[case.subset] += counts[0]
+            for score, change in zip(scores, np.diff(counts, axis=0), strict=True):
+                if change.any():
+                    changes[score].append((case.subset, change))
+
+        def headline() -> float:
+            summed = {subset: each.tolist() for subset, each in totals.items()}
+            return benchmark.score(summed)[benchmark.headline]
+
+        self._edges, self._values = sorted(changes), [headline()]
+        for edge in self._edges:
+            for subset, change in changes[edge]:
+                totals[subset] += change
+            self._values.append(headline())
+
+    def at(self, threshold: float) -> float:
+        """Return the main score at `threshold`."""
+        return self._values[bisect_left(self._edges, threshold)]
 
     def best(self, present: float) -> float:
-        """Return the threshold with the highest F1, and of equals the nearest to `present`.
+        """Return the threshold with the highest score, and of equals the nearest to `present`.
 
         The candidates are `present`, 0, and the points midway between neighbouring scores, among
-        the scores at which some solution turns from a hit to a miss or back.
+        the scores at which some case turns from a hit to a miss or back.
         """
-        scores = sorted(self._with_error.edges() | self._without_error.edges())
-        candidates = [present, 0.0, *(_midway(low, high) for low, high in pairwise(scores))]
+        candidates = [present, 0.0, *(_midway(low, high) for low, high in pairwise(self._edges))]
 
         def merit(threshold: float) -> tuple[float, float]:
-            return self.f1(threshold), -abs(_log_odds(threshold) - _log_odds(present))
+            return self.at(threshold), -abs(_log_odds(threshold) - _log_odds(present))
 
         return max(candidates, key=merit)
 
 
-class _Hits:
-    """The number of hits among some solutions, as a function of the threshold."""
+def threshold_sweep(scored: Scored) -> dict[str, Any] | None:
+    """Return the main score at each of a range of thresholds.
 
-    def __init__(self, windows: Sequence[_Window | None]) -> None:
-        self.solutions = len(windows)
-        self._lows = sorted(window.low for window in windows if window)
-        self._highs = sorted(window.high for window in windows if window)
-
-    def at(self, threshold: float) -> int:
-        """Return how many windows open below `threshold` and do not also close below it."""
-        return bisect_left(self._lows, threshold) - bisect_left(self._highs, threshold)
-
-    def edges(self) -> set[float]:
-        """Return the scores at which the number of hits changes."""
-        return set(filter(math.isfinite, self._lows + self._highs))
-
-
-def _window(trace: Trace, judgment: Judgment) -> _Window | None:
-    """Return the thresholds that make a solution a hit, or None if none does."""
-    # Threshold 0 flags only a step whose score is not a number, and every threshold flags that.
-    scores = [step.p_correct if step.correct else -math.inf for step in judgment.steps]
-    error = trace.first_error
-    high = min(scores[:error], default=math.inf)
-    if judgment.error or high == -math.inf:
-        return None
-    low = -math.inf if error is None else scores[error]
-    return _Window(low, high) if low < high else None
+    The result is None unless every step of every answered case has a probability.
+    """
+    for case, said in scored.answered:
+        steps = len(case.trace.steps) if case.trace else 1
+        if len(said.p_correct) < steps or not said.has_probabilities:
+            return None
+    curve = ThresholdCurve(scored)
+    points = [{"threshold": threshold, "score": curve.at(threshold)} for threshold in _SWEPT]
+    return {"points": points, "note": _HISTORY_FIXED}
 
 
 def _midway(low: float, high: float) -> float:

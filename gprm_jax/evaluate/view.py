@@ -1,17 +1,30 @@
-"""A benchmark's result as a table and remarks, for both the terminal and the HTML report."""
+"""Scores as tables and remarks, which the terminal and the HTML pages share."""
 
+from importlib import resources
 from typing import Any
 
-from gprm_jax.console import output, print_whole, printable, score_table
-from gprm_jax.evaluate.breakdown_view import after_flag_remark, has_steps_after_flag, show_breakdown
-from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
+import yaml
 
+from gprm_jax.console import output, print_whole, printable, score_table
+
+AUTHORS_FIGURES = "The authors' figures, on the whole sets; not reproduced by this project."
+STEP_HEADINGS = ["Right steps passed", "Wrong steps flagged"]
+_MOST_KINDS = 12  # in the terminal; a user's data may name a kind for every solution
 _CLASSES = {
     "accuracy_with_error": "solutions with an error",
     "accuracy_without_error": "solutions without",
     "accuracy_on_wrong_steps": "wrong steps",
     "accuracy_on_right_steps": "right steps",
 }
+
+
+def published_table(name: str) -> dict[str, Any]:
+    """Return the authors' table for a benchmark or search method, or an empty one.
+
+    It has `columns` (score key to heading), `rows` (model name to values) and a `note`.
+    """
+    text = (resources.files(__package__) / "published.yaml").read_text(encoding="utf-8")
+    return {"columns": {}, "rows": {}, "note": ""} | yaml.safe_load(text).get(name, {})
 
 
 def table_of(result: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +82,7 @@ def breakdown_remark(result: dict[str, Any]) -> str | None:
     """Return what the accuracy after a flagged step lacks, if anything."""
     breakdown = result["breakdown"]
     stopped = result["stops_at_error"] or breakdown["stopped_at_flag"]
-    if stopped and not has_steps_after_flag(breakdown):
+    if stopped and not _has_steps_after_flag(breakdown):
         return "Accuracy after a flagged step needs a model that is run with --all-steps."
     return after_flag_remark(breakdown)
 
@@ -96,3 +109,103 @@ def show_result(result: dict[str, Any]) -> None:
     if remark := breakdown_remark(result):
         console.print(remark)
     console.print(f"\nReport: {result['report']}", soft_wrap=True)
+
+
+def show_shard(result: dict[str, Any]) -> None:
+    """Print where a shard's judgments are, and how to score them."""
+    for file in result["judgments"]:
+        output().print(f"Wrote {file}", soft_wrap=True)
+    output().print("When all shards are done, run the same command without --shard to score them.")
+
+
+def comparison_table(comparison: dict[str, Any]) -> dict[str, Any]:
+    """Return the headings, each judge's row, the authors' rows and the remarks below them."""
+    first, *_ = judges = comparison["judges"]
+    published = table_of(first)
+    more = ["95% interval", "Difference", "95% interval", "Coverage", "Tokens in", "Tokens out"]
+    rows = {}
+    for judge in judges:
+        gap, usage = judge["difference"], judge["usage"]
+        rows[judge["name"]] = [
+            *cells(table_of(judge)["ours"]),
+            "{:.1f} to {:.1f}".format(*judge["interval"]),
+            f"{gap['value']:+.1f}" if gap else "",
+            "{:+.1f} to {:+.1f}".format(*gap["interval"]) if gap else "",
+            f"{judge['coverage']:.1f}",
+            *(
+                f"{usage[key]:,}" if usage else "–"
+                for key in ("prompt_tokens", "completion_tokens")
+            ),
+        ]
+    remarks = [
+        f"Differences are in {first['headline']}, from {first['name']}, on the same "
+        f"{first['cases']:,} cases. Intervals resample whole problems.",
+        f"The judges disagree on {comparison['disagreements']:,} cases.",
+    ]
+    if published["rows"]:
+        subset = " These cases are only a subset." if first["is_subset"] else ""
+        remarks.append(f"* {published['caption']}{subset}")
+    return {
+        "headings": [*published["columns"].values(), *more],
+        "rows": rows,
+        "published": {f"{name} *": cells(values) for name, values in published["rows"].items()},
+        "remarks": remarks,
+    }
+
+
+def show_comparison(comparison: dict[str, Any]) -> None:
+    """Print the judges in one table, above the authors' figures."""
+    shown, console = comparison_table(comparison), output()
+    table = score_table(comparison["title"], shown["headings"])
+    for name, row in shown["rows"].items():
+        table.add_row(printable(name), *row, style="bold")
+    table.add_section()
+    for name, row in shown["published"].items():
+        table.add_row(name, *row, style="dim")
+    print_whole(table)
+    for line in shown["remarks"]:
+        console.print(printable(line))
+    console.print(f"\nReport: {comparison['report']}", soft_wrap=True)
+
+
+def share(accuracy: dict[str, Any]) -> str:
+    """Format an accuracy with its count, or as a dash if nothing was counted."""
+    return "{accuracy:.1f}% of {count:,}".format(**accuracy) if accuracy["count"] else "–"
+
+
+def _has_steps_after_flag(breakdown: dict[str, Any]) -> bool:
+    """Return whether any labelled step was judged after a flagged one."""
+    return any(accuracy["count"] for accuracy in breakdown["after_flag"].values())
+
+
+def step_rows(breakdown: dict[str, Any]) -> list[list[str]]:
+    """Return the rows of the table of step accuracies: a name, then a cell for each heading."""
+    groups = {f"Step {name}": each for name, each in breakdown["by_position"].items()}
+    if _has_steps_after_flag(breakdown):
+        groups["No flag before"] = breakdown["until_flag"]
+        groups["After a flag"] = breakdown["after_flag"]
+    return [[name, share(each["right"]), share(each["wrong"])] for name, each in groups.items()]
+
+
+def after_flag_remark(breakdown: dict[str, Any]) -> str | None:
+    """Return why the accuracy after a flagged step is partial or absent, if it is."""
+    if stopped := breakdown["stopped_at_flag"]:
+        return (
+            f"Accuracy after a flagged step leaves out {stopped:,} solutions, whose verdicts end "
+            "at their first flag."
+        )
+    return None if _has_steps_after_flag(breakdown) else "No labelled step follows a flagged one."
+
+
+def show_breakdown(breakdown: dict[str, Any], title: str = "Step accuracy") -> None:
+    """Print the table of step accuracies, and the accuracy by error kind as one sentence."""
+    if rows := step_rows(breakdown):
+        table = score_table(title, STEP_HEADINGS)
+        for row in rows:
+            table.add_row(*row)
+        print_whole(table)
+    kinds = [f"{kind} {share(each)}" for kind, each in breakdown["by_error_kind"].items()]
+    if len(kinds) > _MOST_KINDS:
+        kinds[_MOST_KINDS:] = [f"and {len(kinds) - _MOST_KINDS:,} more in --json"]
+    if kinds:
+        output().print(printable(f"First errors found, by kind: {'; '.join(kinds)}."))

@@ -1,64 +1,79 @@
-"""`gprm eval`: scoring a judge, or a file of predictions, on a benchmark and writing a report."""
+"""`gprm eval`: scoring judges, or files of predictions, on a benchmark and writing reports."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from itertools import tee
-from typing import Any, NamedTuple
 
 from gprm_jax.errors import InputError
-from gprm_jax.evaluate import scoring
 from gprm_jax.evaluate.benchmarks import open_benchmark
-from gprm_jax.evaluate.benchmarks.benchmark import Case
+from gprm_jax.evaluate.benchmarks.benchmark import Case, balanced_sample
 from gprm_jax.evaluate.benchmarks.prmbench import PrmBench, official_row
-from gprm_jax.evaluate.comparison import comparison_page, disagreements
-from gprm_jax.evaluate.pages import html_report
+from gprm_jax.evaluate.pages import comparison_page, report_page
 from gprm_jax.evaluate.predictions import Prediction, read_predictions
-from gprm_jax.evaluate.sampling import balanced_sample
+from gprm_jax.evaluate.scoring import Scored, disagreements
+from gprm_jax.evaluate.threshold import threshold_sweep
 from gprm_jax.generate.generator import Cost
 from gprm_jax.generate.tasks import finished_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.seeds import derive_seed
-from gprm_jax.storage.files import (
-    Path,
-    entries,
-    is_remote,
-    read_versioned,
-    write_text,
-    write_versioned,
-)
-from gprm_jax.storage.result_file import (
-    Identity,
-    Result,
-    ResultFile,
+from gprm_jax.storage.files import Path, entries, versioned_json, write_text, write_versioned
+from gprm_jax.storage.outputs import (
+    WHOLE,
+    Shard,
     default_output,
-    json_line,
+    has_results,
     require_output_folder,
+    shards_begun,
 )
+from gprm_jax.storage.results import Origin, Result, Results, json_line, origin_hash
 
 log = logging.getLogger(__name__)
 
 _MARKER = "gprm_eval.json"
-_JUDGMENTS = "judgments.jsonl"
-_COSTS = "costs.json"
+_JUDGMENTS, _ORIGINALS = "judgments.jsonl", "originals.jsonl"
+_REPORTS = ("result.json", "report.html", "official.jsonl", "comparison.json", "comparison.html")
 _WHOLE = 0.99  # a few of PRMBench's ids repeat, so the whole set has slightly fewer cases
 
+NamedJudge = tuple[str, JudgeChoice | Source]
 
-class _Scored(NamedTuple):
-    """One judge's result on the benchmark, and the predictions that it was computed from."""
 
-    result: dict[str, Any]
-    predictions: scoring.Predictions
+@dataclass(frozen=True)
+class _Data:
+    """All the cases of a benchmark, so that a larger --limit resumes from a smaller one."""
+
+    name: str
+    cases: Sequence[Case]
+
+    def fingerprint(self) -> str:
+        """Return a hash of what a judge is shown, which leaves out the order and the labels."""
+        shown = sorted(case.identity().hash() for case in self.cases if case.trace)
+        return f"{derive_seed(self.name, shown):016x}"
+
+
+@dataclass
+class _Entry:
+    """A model or a file of predictions, with the folder of its report."""
+
+    name: str
+    folder: Path
+    model: tuple[JudgeChoice, Origin] | None = None
+    predictions: dict[str, Prediction | None] = field(default_factory=dict)  # by id
+    usage: dict[str, int] | None = None
+    failed: int = 0
 
 
 @dataclass
 class Evaluation:
-    """The job of one `gprm eval` command. Creating it reads, checks and samples the benchmark."""
+    """The job of one `gprm eval` command. Creating it reads, checks and samples the benchmark.
+
+    A folder's report is always that of the judgments beside it. So reports are removed when a
+    judgment is added, and written only when every judge has finished.
+    """
 
     name: str
     source: Source
@@ -70,67 +85,68 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self.benchmark = open_benchmark(self.name)
-        everything = self.benchmark.read(self.source)
-        self.cases = balanced_sample(everything, self.limit, self.seed, lambda case: case.subset)
-        self.originals: list[Case] = []
+        self._data = _Data(self.name, self.benchmark.read(self.source))
+        _require_distinct_ids(self.source, self._data.cases)
+        self.cases = balanced_sample(self._data.cases, self.limit, self.seed)
+        self._originals: list[Case] = []
         if self.official:
             if not isinstance(self.benchmark, PrmBench):
                 raise InputError("--official is for prmbench.")
-            known = {case.id: case for case in self.benchmark.originals(self.source)}
-            names = (case.id.replace("redundency", "correct", 1) for case in self.cases)
-            self.originals = [known[name] for name in names if name in known]
+            self._originals = self.benchmark.originals(self.cases)
+        self._every_step = self.all_steps or self.benchmark.needs_every_step
+        self._prediction_files: set[Path] = set()
 
-    def of_predictions(self, source: Source, threshold: float | None = None) -> dict[str, Any]:
-        """Score a file of predictions, write the report, and return the result.
+    def score(self, judges: Sequence[NamedJudge], threshold: float | None = None) -> Result:
+        """Score each model or file of predictions, resuming earlier work, and write the reports.
 
-        With a `threshold`, a step counts as right if its score is at least that.
+        Returns the one judge's result, or the comparison of several. With a `threshold`, a step in
+        a file counts as right if its score is at least that.
         """
-        return self._score_file(source, threshold, self.out).result
+        entered = self._enter(judges, threshold, WHOLE)
+        for entry in entered:
+            if entry.model:
+                self._judge(entry, WHOLE)
+        scored = [
+            Scored(self.benchmark, self.cases, [each.predictions.get(c.id) for c in self.cases])
+            for each in entered
+        ]
+        results = list(map(self._report, entered, scored))
+        return results[0] if len(results) == 1 else self._compare(results, scored)
 
-    def of_model(self, choice: JudgeChoice) -> dict[str, Any]:
-        """Judge the cases (resuming earlier work), write the report, and return the result."""
-        return self._score_model(choice, self.out).result
-
-    def compare(
-        self, judges: Sequence[tuple[str, JudgeChoice | Source]], threshold: float | None = None
-    ) -> dict[str, Any]:
-        """Score each named model or file of predictions, and return the results and differences.
-
-        The differences are from the first judge. `threshold` applies to the files.
-        """
-        results: list[dict[str, Any]] = []
-        scored: list[scoring.Predictions] = []
-        if self.out:
-            self._folder(self.out, None)
-        names = _distinct([name for name, _ in judges])
-        for number, (name, (_, judge)) in enumerate(zip(names, judges, strict=True), start=1):
-            log.info(f"Judge {number} of {len(judges)}: {name}")
-            folder = self.out / f"judge-{number}" if self.out else None
-            if isinstance(judge, Source):
-                result, predictions = self._score_file(judge, threshold, folder)
-            else:
-                result, predictions = self._score_model(judge, folder)
-            gap = None
-            if scored:
-                gap = scoring.paired_difference(self.benchmark, self.cases, predictions, scored[0])
-            results.append(result | {"name": name, "difference": gap})
-            scored.append(predictions)
-        out = self._folder(self.out, [result["report"] for result in results])
-        disputed = disagreements(self.benchmark, self.cases, scored)
-        comparison = {
+    def judge_shard(
+        self, judges: Sequence[NamedJudge], threshold: float | None, shard: Shard
+    ) -> Result:
+        """Have each model judge one part of the cases, which `score` later gathers."""
+        models = [entry for entry in self._enter(judges, threshold, shard) if entry.model]
+        for entry in models:
+            self._judge(entry, shard)
+        return {
             "benchmark": self.name,
-            "title": self.benchmark.title,
-            "judges": results,
-            "disagreements": len(disputed),
-            "failed": sum(result.get("failed", 0) for result in results),
-            "report": str(out / "comparison.html"),
+            "judgments": [str(shard.file(entry.folder / _JUDGMENTS)) for entry in models],
+            "failed": sum(entry.failed for entry in models),
         }
-        write_versioned(out / "comparison.json", comparison)
-        write_text(out / "comparison.html", comparison_page(self.benchmark, comparison, disputed))
-        return comparison
 
-    def _score_file(self, source: Source, threshold: float | None, out: Path | None) -> _Scored:
-        predictions = read_predictions(source.rows(), threshold, source.say_columns)
+    def _enter(
+        self, judges: Sequence[NamedJudge], threshold: float | None, shard: Shard
+    ) -> list[_Entry]:
+        """Check every judge and its folder, so that a mistake is found before any model runs."""
+        names, is_comparison = [name for name, _ in judges], len(judges) > 1
+        if self.out and is_comparison:
+            self._claim(self.out, is_for_judgments=False)
+        entered = []
+        for number, (name, judge) in enumerate(judges, start=1):
+            name = f"{name} ({number})" if names.count(name) > 1 else name
+            out = self.out / f"judge-{number}" if self.out and is_comparison else self.out
+            if isinstance(judge, Source):
+                entered.append(self._enter_file(name, judge, threshold, out))
+            else:
+                entered.append(self._enter_model(name, judge, shard, out))
+        return entered
+
+    def _enter_file(
+        self, name: str, source: Source, threshold: float | None, out: Path | None
+    ) -> _Entry:
+        predictions = read_predictions(source, threshold)
         if not predictions.keys() & {case.id for case in self.cases}:
             raise InputError(
                 f"No id in {source.name}, such as {next(iter(predictions))!r}, is one of the "
@@ -141,133 +157,166 @@ class Evaluation:
                 _require_same_trace(case, prediction)
                 if threshold is not None:
                     _require_a_verdict(case, prediction, threshold)
-        origin: list[Any] = [source.fingerprint(), self.source.name]
-        if threshold is not None:
-            origin.append(threshold)
-        report = self._report(source.short_name, predictions, self._folder(out, origin))
-        return _Scored(report, predictions)
+        files = set(source.files())
+        self._prediction_files |= files
+        origin = {"predictions": source, "data": self.source.name, "threshold": threshold}
+        out = out or self._default_folder(origin)
+        self._claim(out, is_for_judgments=out / _JUDGMENTS in files)
+        return _Entry(name, out, predictions=predictions)
 
-    def _score_model(self, choice: JudgeChoice, given_out: Path | None) -> _Scored:
-        benchmark = self.benchmark
-        if benchmark.domain and not choice.protocol.domain:
-            also = benchmark.critic_also if choice.protocol.kind == "critic" else ""
-            choice.protocol = choice.protocol.changed({"domain": benchmark.domain + also})
-        cases = [case for case in self.cases if case.trace]
-        if not cases:
+    def _enter_model(
+        self, name: str, choice: JudgeChoice, shard: Shard, out: Path | None
+    ) -> _Entry:
+        if not any(case.trace for case in self.cases):
             raise InputError(f"{self.source.name} holds labels, but no trajectory to judge.")
-        every_step = self.all_steps or benchmark.needs_every_step
-        origin = {"data": self._data_digest(), "all_steps": every_step, **choice.origin()}
-        origin["cache_tokens"] = choice.context_tokens()  # decides which traces are shortened
-        out = self._folder(given_out, origin)
-        judging = cache(lambda: choice.judging("file", out / _JUDGMENTS))
+        if domain := self.benchmark.domain:
+            choice.protocol = choice.protocol.in_domain(domain, self.benchmark.about_first_error)
+        job = {"data": self._data, "all_steps": self._every_step}
+        if not out:
+            reuse = choice.model.has_hashed_weights
+            if shard != WHOLE and not reuse:
+                raise InputError("With an endpoint, --shard needs an --out that all shards share.")
+            out = self._default_folder(job | choice.origin(), reuse)
+            if not reuse:
+                log.info(f"The judgments of {name} go to {out}. To resume, give that as --out.")
+        self._claim(out, is_for_judgments=True)
+        # All shards, and the job that gathers them, keep the context of the first one begun.
+        origin = job | choice.origin(next(_judgment_files(out), None))
+        with Results(out / _JUDGMENTS, origin, shard).held():  # refuses another judge's folder
+            return _Entry(name, out, (choice, origin))
+
+    def _judge(self, entry: _Entry, shard: Shard) -> None:
+        """Store the model's judgments of a shard's cases, and put their outcome in `entry`."""
+        assert entry.model
+        choice, origin = entry.model
+        log.info(f"The judge is {entry.name}.")
+        opened = cache(lambda: choice.judging("file", results.local))
+        remove_reports = cache(lambda: self._remove_reports(entry.folder))
 
         def work(cases: Iterable[Case]) -> Iterator[Result]:
-            in_order, ahead = tee(cases)
-            tasks = (benchmark.judge(judging(), case, every_step) for case in ahead)
-            for case, done in zip(
-                in_order, finished_tasks(judging().generator, tasks), strict=True
-            ):
-                costs[_identity(case).key().hash] = done.usage.cost
-                yield done.result()
+            judging = opened()
+            tasks = (self.benchmark.judge(judging, case, self._every_step) for case in cases)
+            for done in finished_tasks(judging.generator, tasks):
+                remove_reports()
+                yield done.result() | {"usage": done.usage.cost._asdict()}
 
-        def judged(file: str, cases: Sequence[Case]) -> list[Result]:
-            if not cases:
-                return []
-            stored, is_sample = ResultFile(out / file, origin), self.limit is not None
-            return list(stored.fill("Judging", lambda: cases, work, _identity, is_sample=is_sample))
+        rows: dict[str, list[Result]] = {}
+        for file, cases in ((_JUDGMENTS, self.cases), (_ORIGINALS, self._originals)):
+            if cases:
+                own = list(shard.share(case for case in cases if case.trace))
+                results = Results(entry.folder / file, origin, shard)
+                filled = results.fill(
+                    own, work, lambda c: c.identity(), title="Judging", is_sample=bool(self.limit)
+                )
+                rows[file] = list(filled)
+        judged = [row for each in rows.values() for row in each]
+        failures = [row for row in judged if "error" in row and not row.get("no_verdict")]
+        for row in failures[:10]:
+            log.error(f"{row['id']} was not judged: {row['error']}")
+        Health.of(map(Judgment.from_dict, judged)).report()
+        entry.predictions = {row["id"]: Prediction.of(row) for row in judged}
+        entry.usage, entry.failed = _total_usage(rows[_JUDGMENTS]), len(failures)
 
-        # Speculation makes costs vary between runs, so they are kept apart from the judgments.
-        is_resumed = (out / _JUDGMENTS).exists() and (out / _COSTS).exists()
-        costs: dict[str | None, Sequence[int]] = (
-            read_versioned(out / _COSTS)["cases"] if is_resumed else {}
-        )
-        try:
-            results = judged(_JUDGMENTS, cases) + judged("originals.jsonl", self.originals)
-        finally:
-            if costs:
-                write_versioned(out / _COSTS, {"cases": costs})
-        spent = [costs.get(_identity(case).key().hash) for case in cases]
-        usage = Cost(*map(sum, zip(*filter(None, spent), strict=True))) if all(spent) else None
-        failures = [each for each in results if "error" in each and not each.get("no_verdict")]
-        for result in failures[:10]:
-            log.error(f"{result['id']} was not judged: {result['error']}")
-        Health.of(map(Judgment.from_dict, results)).report()
-        predictions = read_predictions(Row(result["id"], result) for result in results)
-        report = self._report(choice.model.short_name, predictions, out, not every_step, usage)
-        return _Scored(report | {"failed": len(failures)}, predictions)
-
-    def _data_digest(self) -> int:
-        """Return a hash of all the data, so that a larger --limit resumes from a smaller one."""
-        cases = self.benchmark.read(self.source) if self.limit else self.cases
-        contents = ((c.id, c.first_error, c.trace and c.trace.hashed_part()) for c in cases)
-        return derive_seed(self.name, sorted(map(derive_seed, contents)))
-
-    def _folder(self, out: Path | None, origin: Any) -> Path:
-        """Create and return the output folder, which by default is named by a hash of `origin`."""
-        out = out or default_output(f"runs/eval/{self.name}-{{}}", origin, _JUDGMENTS)
-        require_output_folder(out)
-        if is_remote(out) or (
-            out.exists() and not (out / _MARKER).exists() and (not out.is_dir() or entries(out))
-        ):
-            raise InputError(
-                f"--out must be a new or empty local folder, or one of gprm eval: {out}."
-            )
-        write_versioned(out / _MARKER, {"benchmark": self.name})
-        return out
-
-    def _report(
-        self,
-        name: str,
-        predictions: scoring.Predictions,
-        out: Path,
-        stops_at_error: bool = False,
-        usage: Cost | None = None,
-    ) -> dict[str, Any]:
-        benchmark, cases = self.benchmark, self.cases
-        result: dict[str, Any] = {
+    def _report(self, entry: _Entry, scored: Scored) -> Result:
+        """Write one judge's result and its page, and return the result."""
+        benchmark, out = self.benchmark, entry.folder
+        result: Result = {
             "benchmark": self.name,
             "title": benchmark.title,
-            "name": name,
+            "name": entry.name,
             "headline": benchmark.headline,
-            **scoring.summarise(benchmark, cases, predictions),
-            "stops_at_error": stops_at_error,
-            "usage": usage and usage._asdict(),
+            **scored.summary(),
+            "stops_at_error": bool(entry.model) and not self._every_step,
+            "usage": entry.usage,
             "uncovered": benchmark.uncovered,
             "whole_size": benchmark.whole_size,
-            "is_subset": len(cases) < _WHOLE * (benchmark.whole_size or 0),
+            "is_subset": len(self.cases) < _WHOLE * (benchmark.whole_size or 0),
             "report": str(out / "report.html"),
         }
-        if warning := benchmark.warning(cases):
-            log.warning(warning)
-        for warning in result["breakdown"]["warnings"]:
+        warnings = [benchmark.warning(self.cases), *result["breakdown"]["warnings"]]
+        for warning in filter(None, warnings):
             log.warning(warning)
         if self.all_steps:
-            result["calibration"] = scoring.calibration(cases, predictions)
-            result["sweep"] = scoring.threshold_sweep(benchmark, cases, predictions)
+            result |= {"calibration": scored.calibration(), "sweep": threshold_sweep(scored)}
             if not result["sweep"]:
                 log.warning("There is no threshold sweep, because some steps have no probability.")
+        self._remove_reports(out)
         if self.official:
-            rows = (official_row(c.id, predictions.get(c.id)) for c in [*cases, *self.originals])
+            ids = (case.id for case in [*self.cases, *self._originals])
+            rows = (official_row(name, entry.predictions.get(name)) for name in ids)
             write_text(out / "official.jsonl", "".join(map(json_line, rows)))
             result["official"] = str(out / "official.jsonl")
         write_versioned(out / "result.json", result)
-        write_text(out / "report.html", html_report(benchmark, cases, predictions, result))
-        return result
+        write_text(out / "report.html", report_page(scored, result))
+        return result | ({"failed": entry.failed} if entry.model else {})
+
+    def _compare(self, results: Sequence[Result], scored: Sequence[Scored]) -> Result:
+        """Write and return the judges' results, each with its difference from the first."""
+        out = self.out or self._default_folder({"reports": [each["report"] for each in results]})
+        self._claim(out, is_for_judgments=False)
+        gaps = [None, *(each.difference(scored[0]) for each in scored[1:])]
+        disputed = disagreements(scored)
+        comparison = {
+            "benchmark": self.name,
+            "title": self.benchmark.title,
+            "judges": [each | {"difference": gap} for each, gap in zip(results, gaps, strict=True)],
+            "disagreements": len(disputed),
+            "failed": sum(result.get("failed", 0) for result in results),
+            "report": str(out / "comparison.html"),
+        }
+        write_versioned(out / "comparison.json", comparison)
+        write_text(out / "comparison.html", comparison_page(self.benchmark, comparison, disputed))
+        return comparison
+
+    def _default_folder(self, origin: Origin, reuse: bool = True) -> Path:
+        return default_output(f"runs/eval/{self.name}-{{}}", origin_hash(origin), reuse)
+
+    def _claim(self, out: Path, is_for_judgments: bool) -> None:
+        """Mark `out` as this command's, or raise InputError if it holds anything else.
+
+        It may hold judgments only if its report will be computed from them.
+        """
+        require_output_folder(out)
+        names = [out.name] if out.exists() and not out.is_dir() else [e.name for e in entries(out)]
+        if not names:  # written in place, since another shard must find no draft of it here
+            out.mkdir(parents=True, exist_ok=True)
+            (out / _MARKER).write_text(versioned_json({}))
+        elif _MARKER not in names:
+            raise InputError(f"--out must be a new or empty folder, or one of gprm eval: {out}.")
+        if not is_for_judgments and any(map(has_results, _judgment_files(out))):
+            raise InputError(f"{out} holds a model's judgments and report. Choose another --out.")
+
+    def _remove_reports(self, folder: Path) -> None:
+        """Remove a judge's reports and any comparison around them, but no file that is scored."""
+        for place in {folder, self.out or folder}:
+            for report in {place / name for name in _REPORTS} - self._prediction_files:
+                report.unlink(missing_ok=True)
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    """Return `names`, with its place in the list after each one that is repeated."""
-    return [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+def _judgment_files(folder: Path) -> Iterator[Path]:
+    return (shard.file(folder / _JUDGMENTS) for shard in shards_begun(folder / _JUDGMENTS))
 
 
-def _identity(case: Case) -> Identity:
-    assert case.trace
-    return Identity(case.id, [case.trace.problem, case.trace.steps])
+def _total_usage(rows: Sequence[Result]) -> dict[str, int] | None:
+    """Return the calls and tokens that all `rows` took, or None if one of them does not say."""
+    if not all("usage" in row for row in rows):
+        return None
+    return {key: sum(row["usage"][key] for row in rows) for key in Cost._fields}
+
+
+def _require_distinct_ids(source: Source, cases: Sequence[Case]) -> None:
+    """Raise InputError if an id is repeated, as predictions and reports name a case by its id."""
+    [(name, times)] = Counter(case.id for case in cases).most_common(1)
+    if times > 1:
+        raise InputError(f"{source.name} has the id {name!r} {times} times. Ids must differ.")
 
 
 def _require_same_trace(case: Case, prediction: Prediction) -> None:
     """Raise InputError if a judgment has the case's id but was made of another solution."""
-    if case.trace and prediction.input_hash not in (None, _identity(case).key().hash):
+    if not (case.trace and prediction.input_hash):
+        return
+    # `gprm judge` knows the trace alone, even where the case is more than that.
+    if prediction.input_hash not in (case.identity().hash(), Case.identity(case).hash()):
         raise InputError(
             f"The judgment of {case.id!r} was made of another problem or other steps than the "
             "data has under that id. Give the rows that were judged, in the same order and with "

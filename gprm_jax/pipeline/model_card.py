@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 import yaml
 
-from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.model.io.folders import CHECKPOINTS, STAGE_SUMMARY
+from gprm_jax.judge.saved import fitted_threshold, saved_protocol
+from gprm_jax.model.io.folders import STAGE_SUMMARY
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage.files import read_versioned
 from gprm_jax.text.trace import Trace
@@ -23,7 +23,7 @@ _EXAMPLE = Trace(
 
 def model_card(model: StoredModel, scores: dict[str, dict[str, Any]] | None) -> str:
     """Return the model card's Markdown. `scores` are keyed by the name of the evaluation set."""
-    notes, saved = model.notes, Protocol.saved_with(model)
+    notes, saved = model.notes, saved_protocol(model)
     header: dict[str, Any] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
@@ -42,7 +42,7 @@ def model_card(model: StoredModel, scores: dict[str, dict[str, Any]] | None) -> 
         notes=notes,
         is_merged=len(model.locations) > 1,
         protocol=saved,
-        fitted=model.fitted_threshold(),
+        fitted=fitted_threshold(model),
         scores=scores,
         is_scored_on_validation=any(title.startswith(_VALIDATION) for title in scores or ()),
         example=_EXAMPLE,
@@ -60,18 +60,11 @@ def measured_scores(model: StoredModel) -> dict[str, dict[str, Any]] | None:
     run = model.checkpoint.parent.parent.parent
     path = run / "evaluation" / STAGE_SUMMARY
     summary = read_versioned(path) if path.exists() else {}
-    stage = model.checkpoint.parent.parent
-    if "checkpoints" in summary:
-        names = {run / place: name for name, place in summary["checkpoints"].items()}
-    elif stage.name in summary.get("evaluation", ()):  # the first release scored only last steps
-        last = read_versioned(stage / STAGE_SUMMARY)["last_step"]["step"]
-        names = {stage / CHECKPOINTS / str(last): stage.name}
-    else:
-        return None
+    names = {run / place: name for name, place in summary.get("checkpoints", {}).items()}
     if not (name := names.get(model.checkpoint)):
         return None
     sets = {f"held-out ({summary['evaluated_on']})": summary, **summary["others"]}
-    if not (fitted := model.fitted_threshold()):
+    if not (fitted := fitted_threshold(model)):
         return {title: each["evaluation"][name] for title, each in sets.items()}
     scores = {}
     for title, each in sets.items():

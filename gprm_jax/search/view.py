@@ -3,8 +3,7 @@
 from typing import Any
 
 from gprm_jax.console import output, print_whole, printable, score_table
-from gprm_jax.evaluate.published import AUTHORS_FIGURES, published_table
-from gprm_jax.evaluate.view import cells
+from gprm_jax.evaluate.view import AUTHORS_FIGURES, cells, published_table
 from gprm_jax.search.candidates import MIXED_RANKING
 
 _COLUMNS = ("pass@1", "maj@N", "pass@N", "rm@N", "judged", "weighted_vote")

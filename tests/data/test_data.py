@@ -7,7 +7,7 @@ import pytest
 import tensorflow_datasets as tfds
 from support import SHORT_TEMPLATE, Scripted, shared, write_lines
 
-from gprm_jax import InputError, Judgment, Trace
+from gprm_jax import InputError, Trace
 from gprm_jax.data.datasets import (
     Dataset,
     LabelledSteps,
@@ -21,8 +21,6 @@ from gprm_jax.data.mining.rollouts import sample_groups
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Funnel
 from gprm_jax.data.synthetic import arithmetic
-from gprm_jax.evaluate.first_error import Outcomes
-from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import BadRow, read_rows, read_traces
@@ -211,32 +209,6 @@ def test_sampling_keeps_no_step_that_training_would_drop(tiny, tmp_path, sample)
     kept = list(sample(model, *given, RowLimit("the key", 64)))
     assert [record.trace.problem for record in kept] == ["short"] * 2
     assert funnel.dropped == {"too long for the key": 4}
-
-
-def judged(first_error):
-    rest = {"p_correct": 0, "analysis": "", "forced": False, "log_odds": 0, "cut_off": False}
-    verdicts = [True] if first_error is None else [True] * first_error + [False]
-    return Judgment(
-        id="", steps=tuple(StepJudgment(correct=v, future_dropped=0, **rest) for v in verdicts)
-    )
-
-
-def test_f1_counts_only_the_exact_step_and_a_failed_row_is_a_miss():
-    wrong, right = (Trace("p", ["x", "y"], labels=[True, label]) for label in (False, True))
-    traces = [wrong] * 4 + [right] * 2
-    judgments = [
-        judged(1),
-        judged(0),
-        judged(None),
-        judged(0),
-        judged(None),
-        Judgment(id="", error="e"),
-    ]
-    scores = Outcomes(traces, judgments).scores()
-    assert (scores["accuracy_with_error"], scores["accuracy_without_error"]) == (25, 50)
-    assert (scores["f1"], scores["coverage"]) == pytest.approx((100 / 3, 500 / 6))
-    assert not is_scorable(Trace("p", ["x", "y"], labels=[None, False]))
-    assert is_scorable(Trace("p", ["x", "y"], labels=[False, None]))
 
 
 def test_processbench_labels_become_step_labels():

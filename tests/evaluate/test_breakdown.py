@@ -1,22 +1,14 @@
-"""Accuracy by error kind, by position and after a flag, in a run's report and in `gprm eval`."""
+"""Accuracy by error kind, by position and after a flag, and how `gprm eval` shows it."""
 
 import json
 import random
-from types import SimpleNamespace
 
 import pytest
 from fake_endpoint import scripted_teacher, serving
 from support import gprm, shared, write_lines
 
-from gprm_jax import InputError, Trace
+from gprm_jax import Trace
 from gprm_jax.evaluate.breakdown import Judged, break_down
-from gprm_jax.evaluate.first_error import EvaluationSettings
-from gprm_jax.evaluate.held_out import compare, judge_held_out
-from gprm_jax.judge.judgment import StepJudgment
-from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.stepwise import Stepwise
-from gprm_jax.pipeline.run.report import show_report
-from gprm_jax.storage.files import as_path, write_versioned
 
 MARKS = {"+": True, "-": False, "?": None}
 
@@ -103,69 +95,6 @@ def test_a_decent_judge_is_not_warned_of(seed):
         for labels in [marks("+++++"), marks("+-+-+"), marks("-++++")] * 15
     ]
     assert break_down(solutions)["warnings"] == []
-
-
-@pytest.fixture
-def held_out(monkeypatch, tmp_path):
-    """Return a function that runs `judge_held_out` with scripted verdicts; "?" is too long."""
-
-    def held_out(traces, script, chunk_size=512):
-        def step(self, trace, verdicts):
-            yield from ()
-            assert list(verdicts) == marks(script[: len(verdicts)])
-            if (correct := MARKS[script[len(verdicts)]]) is None:
-                raise InputError("Too long")
-            flags = {"forced": False, "cut_off": False, "future_dropped": 0}
-            return StepJudgment(correct=correct, p_correct=0.5, analysis="", log_odds=0, **flags)
-
-        monkeypatch.setattr(Stepwise, "step", step)
-        engine = SimpleNamespace(tokenizer=None, concurrency=4, spare_rows=0, clear=lambda: None)
-        settings = EvaluationSettings(chunk_size=chunk_size)
-        return judge_held_out(engine, Protocol(), traces, settings, as_path(tmp_path))
-
-    return held_out
-
-
-def test_a_run_judges_past_a_flag_up_to_the_last_label_or_the_first_prompt_too_long(held_out):
-    judgments = held_out([trace_of(each) for each in ("-????", "+-???", "+-?+?", "+-+++")], "+--+?")
-    assert [len(judgment.steps) for judgment in judgments] == [2, 2, 4, 4]
-    assert {judgment.first_error for judgment in judgments} == {1}
-
-
-def test_chunks_that_stop_at_the_first_flag_resume_and_are_reported(held_out, tmp_path, capsys):
-    steps = [{"correct": c, "p_correct": c, "analysis": "", "forced": False} for c in (True, False)]
-    stored = [{"id": "", "first_error": 1, "steps": steps}] * 10
-    write_versioned(as_path(tmp_path / "chunks/00000.json"), {"results": stored})
-    traces = [trace_of("+-+-", "sign, copy")] * 20
-    judgments = held_out(traces, "+-++", chunk_size=10)
-    report = json.loads(json.dumps(compare(traces, {"sft": judgments, "grpo": judgments})))
-    assert "nearly nothing after a flagged step" in capsys.readouterr().err
-    assert report["final"]["accuracy_with_error"] == 100
-    assert report["evaluation"]["sft"]["breakdown"] == report["final"]["breakdown"]
-
-    report |= {"others": {}, "outputs": {}}
-    show_report(report)
-    shown = " ".join(capsys.readouterr().out.split())
-    for part in ("After a flag 100.0% of 10 0.0% of 10", "sign 100.0% of 20", "leaves out 10"):
-        assert part in shown
-    assert "Warning: The judge flags nearly nothing after" in shown
-
-    for scores in (report["final"], *report["evaluation"].values()):
-        del scores["breakdown"]
-    show_report(report)
-    shown = capsys.readouterr().out
-    assert "First-error F1 on 20" in shown and "flag" not in shown
-
-
-def test_a_fitted_threshold_has_its_own_row_and_gives_the_breakdown(held_out, capsys):
-    traces = [trace_of("+-"), trace_of("++")]
-    judgments = {"sft": held_out(traces, "+-"), "fitted": held_out(traces, "+-")}
-    report = compare(traces, judgments) | {"others": {}, "outputs": {}}
-    del report["evaluation"]["fitted"]
-    show_report(report)
-    shown = " ".join(capsys.readouterr().out.split())
-    for part in ("fitted threshold 0.0", "fitted threshold against SFT", "Step 2 0.0% of 1"):
-        assert part in shown
 
 
 @pytest.fixture

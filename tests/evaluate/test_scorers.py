@@ -21,7 +21,7 @@ def score(tmp_path):
         job = Evaluation(
             name, Source(data), limit, 0, all_steps, official, as_path(tmp_path / "out")
         )
-        return job.of_predictions(Source(predictions))
+        return job.score([("theirs", Source(predictions))])
 
     return score
 

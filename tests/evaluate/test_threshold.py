@@ -7,11 +7,9 @@ import pytest
 
 from gprm_jax import Trace
 from gprm_jax.data.datasets import Record
-from gprm_jax.evaluate.first_error import Outcomes
-from gprm_jax.evaluate.threshold import ThresholdCurve
-from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.pipeline.run import threshold as stage
+from gprm_jax.pipeline.run.evaluation import RunJudge, score_judgments
 from gprm_jax.recipe import load_recipe
 
 
@@ -26,11 +24,11 @@ def judged(trace, threshold=0):
         {"correct": p >= threshold, "p_correct": p, "analysis": "", "forced": False}
         for p in map(float, trace.steps)
     ]
-    return Judgment.from_dict({"id": trace.id, "steps": steps})
+    return {"id": trace.id, "steps": steps}
 
 
 def curve_of(*traces):
-    return ThresholdCurve(traces, list(map(judged, traces)))
+    return stage.curve_of(traces, list(map(judged, traces)))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -40,8 +38,8 @@ def test_the_curve_is_the_f1_of_judging_at_each_threshold(seed):
     curve = curve_of(*traces)
     best = curve.best(0.5)
     for threshold in [*values[:-1], 0.15, 0.9, best]:
-        real = Outcomes(traces, [judged(trace, threshold) for trace in traces]).total().f1
-        assert curve.f1(threshold) == real <= curve.f1(best)
+        real = score_judgments(traces, [judged(trace, threshold) for trace in traces]).headline()
+        assert curve.at(threshold) == real <= curve.at(best)
 
 
 @pytest.mark.parametrize(
@@ -50,12 +48,12 @@ def test_the_curve_is_the_f1_of_judging_at_each_threshold(seed):
 )
 def test_the_threshold_lies_midway_in_log_odds_unless_the_present_is_best(wrong, right, expected):
     curve = curve_of(solution(1, [right, wrong]), solution(None, [right, 1.0]))
-    assert curve.best(0.5) == expected and curve.f1(expected) == 100
+    assert curve.best(0.5) == expected and curve.at(expected) == 100
 
 
 def test_scores_with_no_number_between_them_are_still_told_apart():
     curve = curve_of(solution(0, [math.nextafter(1, 0)]), solution(None, [1.0]))
-    assert curve.f1(curve.best(0.5)) == 100
+    assert curve.at(curve.best(0.5)) == 100
 
 
 def test_of_equal_thresholds_the_nearest_to_the_present_one_wins():
@@ -65,8 +63,14 @@ def test_of_equal_thresholds_the_nearest_to_the_present_one_wins():
 
 def test_a_solution_that_was_not_judged_is_a_miss():
     traces = [solution(0, [0.1]), solution(None, [0.9]), solution(None, [0.9])]
-    judgments = [*map(judged, traces[:2]), Judgment(id="", error="Too long")]
-    assert ThresholdCurve(traces, judgments).f1(0.5) == pytest.approx(200 / 3)
+    judgments = [*map(judged, traces[:2]), {"id": "", "error": "Too long"}]
+    assert stage.curve_of(traces, judgments).at(0.5) == pytest.approx(200 / 3)
+
+
+def test_a_flag_that_no_threshold_made_stays_at_every_threshold():
+    traces = [solution(0, [0.4]), solution(None, [0.9])]
+    curve = stage.curve_of(traces, [judged(trace, 0.5) for trace in traces])
+    assert curve.at(0) == curve.at(0.3) == 100
 
 
 def records(name, wrong, right, count=20):
@@ -77,14 +81,16 @@ def records(name, wrong, right, count=20):
 
 @pytest.fixture
 def fit(monkeypatch):
-    def judge(engine, protocol, traces, settings, out):
-        return [judged(trace, protocol.threshold) for trace in traces]
+    def judge(self, traces, chunk_size, out):
+        return [judged(trace, self.protocol.threshold) for trace in traces]
+
+    untrained = RunJudge(None, Protocol(), None)
 
     def fit(validation, test=(), overrides=()):
         recipe = load_recipe("smoke", overrides)
-        return stage.fit_threshold(recipe, Protocol(), lambda: None, validation, test, None)
+        return stage.fit_threshold(recipe, untrained, validation, test, None)
 
-    monkeypatch.setattr(stage, "judge_held_out", judge)
+    monkeypatch.setattr(RunJudge, "judge", judge)
     return fit
 
 

@@ -7,7 +7,9 @@ import pytest
 from fake_endpoint import scripted_teacher, serving
 from support import SHORT_TEMPLATE, error_of, gprm, read_lines, shared, write_lines
 
+from gprm_jax.cli.reading import columns_of
 from gprm_jax.evaluate.benchmarks.agenterrorbench import MODULES, AgentErrorBench
+from gprm_jax.evaluate.benchmarks.benchmark import Case
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.read.files.sources import Source
@@ -147,6 +149,21 @@ def test_a_local_judge_gets_trajectories_that_fit_whole(agents, tiny_folder, tmp
     assert [(row["module"] in MODULES, row["steps"][0]["future_dropped"]) for row in rows] == [
         (True, 0)
     ] * 2
+
+
+def test_a_cut_trajectory_is_identified_by_its_whole_chat(agents):
+    def read():
+        source = Source(agents, columns_of({"max_characters": 300}))
+        return AgentErrorBench().read(source)
+
+    whole, cut = read()
+    file = agents / "Original_Failure_Trajectory/WebShop/WebShop-0.json"
+    file.write_text(
+        file.read_text().replace("socks " * 900, f"{'socks ' * 450}shoes {'socks ' * 449}")
+    )
+    _, edited = read()
+    assert edited.trace == cut.trace and edited.identity().hash() != cut.identity().hash()
+    assert whole.identity() == Case.of(whole.trace, "").identity()
 
 
 def test_shortening_keeps_every_step_and_both_ends_of_the_longest_texts():

@@ -1,6 +1,5 @@
 """Where a fitted threshold goes, and where it must not."""
 
-import json
 import math
 import shutil
 
@@ -9,10 +8,16 @@ from support import edited_copy
 
 from gprm_jax import run_recipe
 from gprm_jax.judge.choice import JudgeChoice
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import (
+    FittedThreshold,
+    fitted_threshold,
+    protocol_files,
+    save_threshold,
+    saved_protocol,
+)
 from gprm_jax.model.io.export import import_model
 from gprm_jax.model.io.peft import ADAPTER_CONFIG
-from gprm_jax.model.io.stored import FittedThreshold, StoredModel
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import storage_mesh
 from gprm_jax.pipeline.export import export_judge, export_judge_adapter
 from gprm_jax.pipeline.run import threshold as stage
@@ -54,7 +59,7 @@ def test_a_run_fits_saves_and_reports_a_threshold(smoke_run, tmp_path, monkeypat
     )
     for file in bare.glob("gprm_*.json"):
         file.unlink()
-    assert threshold_of(bare) == 0.5 and not StoredModel(bare).fitted_threshold()
+    assert threshold_of(bare) == 0.5 and not fitted_threshold(StoredModel(bare))
     card = (run / "hf/README.md").read_text()
     assert f"(validation), at 0.875 | 40 | {final['f1']:.1f} |" in card
     assert f"(validation), at 0.5 | 40 | {unfitted['f1']:.1f} |" in card
@@ -75,7 +80,7 @@ def test_a_run_fits_saves_and_reports_a_threshold(smoke_run, tmp_path, monkeypat
 def test_conversions_keep_a_fitted_threshold_and_new_runs_do_not(smoke_run, tmp_path, capsys):
     model = StoredModel(shutil.copytree(smoke_run / "sft", tmp_path / "sft"))
     before, mesh = model.fingerprint(), storage_mesh(model.config)
-    model.save_threshold(FittedThreshold(0.2, 0.5))
+    save_threshold(model, FittedThreshold(0.2, 0.5))
     assert model.fingerprint() == before  # or a run that began from it could not resume
     export_judge(model, as_path(tmp_path / "hf"), mesh, None)
     import_model(model, as_path(tmp_path / "orbax"), mesh)
@@ -88,16 +93,6 @@ def test_conversions_keep_a_fitted_threshold_and_new_runs_do_not(smoke_run, tmp_
         assert threshold_of(tmp_path / start) == 0.2 and starting_threshold(start) == 0.5
         assert "was fitted to its weights" in " ".join(capsys.readouterr().err.split())
     assert starting_threshold("hf", "protocol.threshold=0.2") == 0.2
-    edited = Protocol.saved_with(model).changed({"threshold": 0.3}).files()
+    edited = protocol_files(saved_protocol(model).changed({"threshold": 0.3}))
     (tmp_path / "hf/gprm_protocol.json").write_bytes(edited["gprm_protocol.json"])
     assert threshold_of(tmp_path / "hf") == starting_threshold("hf") == 0.3
-
-
-def test_a_run_that_finished_without_the_stage_is_left_as_it_is(smoke_run, tmp_path):
-    run = shutil.copytree(smoke_run, tmp_path / "run")
-    before = json.loads((run / "report.json").read_text())
-    assert "there are 4 and 4" in before["threshold"]["reason"]
-    shutil.rmtree(run / "threshold")
-    report = run_recipe("smoke", run)
-    assert "threshold" not in report and report["final"] == before["final"]
-    assert not (run / "threshold").exists() and not (run / "superseded").exists()

@@ -1,4 +1,4 @@
-"""The benchmarks of `gprm eval`, and the scoring and reports that they share.
+"""The benchmarks of `gprm eval`. Runs are scored on the one named `traces`.
 
 To add one, write a module in this package whose `BENCHMARK` is an instance of a `Benchmark`
 subclass, and add the module's name to `BenchmarkName`.

@@ -7,8 +7,7 @@ from statistics import fmean
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
-from gprm_jax.evaluate.breakdown import Judged
-from gprm_jax.evaluate.first_error import percent
+from gprm_jax.evaluate.breakdown import Judged, percent
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
@@ -18,8 +17,9 @@ from gprm_jax.read.files.formats import file_rows
 from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.chats import BUDGET, Trajectory
+from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path, entries
-from gprm_jax.storage.result_file import Result
+from gprm_jax.storage.results import Identity, Result
 from gprm_jax.text.trace import Trace
 
 MODULES = {
@@ -48,6 +48,14 @@ class _Failure(Case):
     module: str
     trajectory: Trajectory | None
     budget: int  # the most characters that its trace may have
+    cut_from: int | None  # a hash of the whole chat, if the trace does not show all of it
+
+    def identity(self) -> Identity:
+        """Add the whole chat to a trace that was cut, since a short context cuts that anew."""
+        shown = super().identity()
+        if self.cut_from is None:
+            return shown
+        return shown._replace(content=[*shown.content, self.cut_from, self.budget])
 
 
 class AgentErrorBench(Benchmark):
@@ -58,7 +66,7 @@ class AgentErrorBench(Benchmark):
         "The solution is the record of an agent that failed its task. Each step is one of its "
         "turns, with the result. A step is wrong if it sets the agent on the way to failure."
     )
-    critic_also = (
+    about_first_error = (
         f' Also name the module at fault in the first wrong step, on a line "{_QUESTION.heading} '
         f'NAME". The names are:\n{_MEANINGS}'
     )
@@ -149,15 +157,19 @@ def _failure(row: Row, files: dict[str, Path], budget: int, notes: Counter[str])
         subset, module = str(label["task_type"]).lower(), _module(label["critical_failure_module"])
     except (KeyError, ValueError, TypeError) as error:
         raise InputError(f"{row.place}: not a label of AgentErrorBench ({error}).") from None
-    trajectory = None
-    if name in files:
-        try:
-            [whole] = file_rows(files[name])
-            trajectory = Trajectory.from_messages(whole.fields().get("messages"), notes)
-        except ValueError as error:
-            raise InputError(f"{files[name]}: {error}") from None
-    trace = trajectory.trace(name, budget, notes) if trajectory else None
-    return _Failure(name, subset, name, step, trace, module, trajectory, budget)
+    if name not in files:
+        return _Failure(name, subset, name, step, None, module, None, budget, None)
+    try:
+        [whole] = file_rows(files[name])
+        messages = whole.fields().get("messages")
+        trajectory = Trajectory.from_messages(messages, notes)
+    except ValueError as error:
+        raise InputError(f"{files[name]}: {error}") from None
+    cuts: Counter[str] = Counter()
+    trace = trajectory.trace(name, budget, cuts)
+    notes.update(cuts)
+    cut_from = derive_seed(messages) if cuts else None
+    return _Failure(name, subset, name, step, trace, module, trajectory, budget, cut_from)
 
 
 def _module(name: object) -> str:

@@ -1,15 +1,18 @@
 """The `Benchmark` base class: reading cases, counting each one, and scoring the summed counts."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
 
 from gprm_jax.evaluate.breakdown import Judged
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
 from gprm_jax.read.files.sources import Source
-from gprm_jax.storage.result_file import Result
+from gprm_jax.seeds import derive_seed
+from gprm_jax.storage.results import Identity, Result
 from gprm_jax.text.trace import Trace
 
 Totals = Mapping[str, Sequence[float]]  # each subset's summed counts
@@ -28,7 +31,13 @@ class Case:
 
     @classmethod
     def of(cls, trace: Trace, subset: str) -> "Case":
+        """Return the case whose problem and label are those of `trace`."""
         return cls(trace.id, subset, trace.problem, trace.first_error, trace)
+
+    def identity(self) -> Identity:
+        """Return everything in this case that its judgment depends on."""
+        assert self.trace
+        return Identity(self.id, [self.trace.problem, self.trace.steps])
 
 
 class Benchmark(ABC):
@@ -44,11 +53,11 @@ class Benchmark(ABC):
     needs_every_step = False  # whether steps after the first one judged wrong are scored too
     uncovered = "The others count as misses."  # tells the user how unjudged cases are scored
     domain = ""  # describes the task in the judge's prompt, unless the protocol has a domain
-    critic_also = ""  # added to `domain` for a critic, which says everything in one answer
+    about_first_error = ""  # added to `domain` for a judge that says everything in one answer
 
     @abstractmethod
     def read(self, source: Source) -> list[Case]:
-        """Return all the cases in `source`, each with an id of its own."""
+        """Return all the cases in `source`."""
 
     @abstractmethod
     def count(self, case: Case, prediction: Prediction | None) -> Sequence[float]:
@@ -84,6 +93,19 @@ class Benchmark(ABC):
             return Judged.of(case.trace, ())
         # A prediction that only says "no error" has no verdicts, and passes every step.
         return Judged.of(case.trace, prediction.verdicts or [True] * len(case.trace.steps))
+
+
+def balanced_sample(cases: Iterable[Case], limit: int | None, seed: int) -> list[Case]:
+    """Return up to `limit` cases, balanced across subsets and between right and wrong ones.
+
+    Cases are drawn round-robin from each subset's cases with an error and those without. With the
+    same seed, a larger sample begins with the smaller one.
+    """
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.subset, case.first_error is None].append(case)
+    shuffled = (sorted(group, key=lambda c: derive_seed(seed, c.id)) for group in groups.values())
+    return list(islice(filter(None, chain.from_iterable(zip_longest(*shuffled))), limit))
 
 
 def first_of_each_id(cases: Iterable[Case]) -> Iterator[Case]:

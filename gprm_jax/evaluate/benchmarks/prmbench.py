@@ -8,8 +8,7 @@ from typing import Any
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals, first_of_each_id
-from gprm_jax.evaluate.breakdown import Judged
-from gprm_jax.evaluate.first_error import percent
+from gprm_jax.evaluate.breakdown import Judged, percent
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
@@ -40,14 +39,14 @@ class PrmBench(Benchmark):
     uncovered = "As in the official scorer, the others are left out, which can raise the score."
 
     def read(self, source: Source) -> list[Case]:
-        return list(first_of_each_id(self._cases(source, originals=False)))
+        return list(first_of_each_id(_items(source)))
 
-    def originals(self, source: Source) -> list[Case]:
-        """Return the unmodified solutions, whose ids begin with `correct_`.
+    def originals(self, cases: Sequence[Case]) -> list[Case]:
+        """Return the unmodified solutions of `cases`, whose ids begin with `correct_`.
 
         The official scorer expects predictions for them, though no PRMScore uses those.
         """
-        return list(first_of_each_id(self._cases(source, originals=True)))
+        return [case.original() for case in cases if isinstance(case, _Item) and case.unmodified]
 
     def count(self, case: Case, prediction: Prediction | None) -> Sequence[float]:
         """Return the numbers of right steps passed and failed, and wrong ones missed and caught.
@@ -96,24 +95,21 @@ class PrmBench(Benchmark):
             verdicts = tuple(not redundant for redundant in prediction.redundant)
         return ((n not in case.error_steps, said) for n, said in enumerate(verdicts, start=1))
 
-    def _cases(self, source: Source, originals: bool) -> Iterator[Case]:
-        for row in source.rows():
-            try:
-                fields = row.fields()
-                source.say_columns([name for name in _COLUMNS if name in fields], fields)
-                if not originals:
-                    yield _item(fields)
-                elif fields["classification"] == "redundency":
-                    yield _item(fields | _as_original(fields), ("correct",))
-            except InputError as error:
-                raise InputError(f"{row.place}: {error}") from None
-
 
 @dataclass(frozen=True)
 class _Item(Case):
     """A case of PRMBench, which labels every wrong step and not only the first."""
 
     error_steps: frozenset[int]  # counted from 1; some lie past the last step
+    unmodified: Fields | None  # the row of its original solution, which only one category brings
+
+    def original(self) -> Case:
+        """Return the case of the solution before it was modified."""
+        assert self.unmodified
+        try:
+            return _item(self.unmodified, ("correct",))
+        except InputError as error:
+            raise InputError(f"The original solution of {self.id}: {error}") from None
 
 
 def official_row(name: str, prediction: Prediction | None) -> dict[str, Any]:
@@ -128,19 +124,29 @@ def official_row(name: str, prediction: Prediction | None) -> dict[str, Any]:
     return {"idx": name, "scores": scores}
 
 
+def _items(source: Source) -> Iterator[_Item]:
+    for row in source.rows():
+        try:
+            fields = row.fields()
+            source.say_columns([name for name in _COLUMNS if name in fields], fields)
+            yield _item(fields)
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from None
+
+
 def _item(row: Fields, categories: Sequence[str] = _CATEGORIES) -> _Item:
     trace, category = prmbench_trace(row), row["classification"]
     if category not in categories:
         raise InputError(f"{category!r} is none of PRMBench's categories.")
     problem = str(row.get("original_question") or trace.problem)
-    return _Item(
-        trace.id, category, problem, trace.first_error, trace, frozenset(row["error_steps"])
-    )
+    wrong = frozenset(row["error_steps"])
+    unmodified = _as_original(row) if category == "redundency" else None
+    return _Item(trace.id, category, problem, trace.first_error, trace, wrong, unmodified)
 
 
 def _as_original(row: Fields) -> Fields:
     original = {f"modified_{part}": row.get(f"original_{part}") for part in ("question", "process")}
-    return original | {"classification": "correct", "error_steps": []}
+    return row | original | {"classification": "correct", "error_steps": []}
 
 
 def _good_f1(passed: float, failed: float, missed: float, caught: float) -> float:

@@ -4,8 +4,7 @@ from statistics import fmean
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Scores, Totals
-from gprm_jax.evaluate.benchmarks.traces import Traces, class_accuracies
-from gprm_jax.evaluate.first_error import Counts
+from gprm_jax.evaluate.benchmarks.traces import Counts, Traces, class_accuracies
 
 SUBSETS = ("gsm8k", "math", "olympiadbench", "omnimath")
 

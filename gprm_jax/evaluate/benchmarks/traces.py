@@ -1,18 +1,45 @@
 """The `traces` benchmark: first-error F1 on any file of labelled traces."""
 
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Benchmark, Case, Scores, Totals
-from gprm_jax.evaluate.first_error import Counts
+from gprm_jax.evaluate.breakdown import percent
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
-from gprm_jax.text.trace import is_scorable
+from gprm_jax.text.trace import Trace, is_scorable
 
 log = logging.getLogger(__name__)
+
+
+class Counts(NamedTuple):
+    """The four numbers that first-error F1 is made of, for one solution or summed over many.
+
+    A hit is a judgment that finds exactly the first wrong step or, in a solution without an error,
+    finds no step wrong.
+    """
+
+    hits_with_error: float
+    with_error: float
+    hits_without_error: float
+    without_error: float
+
+    @property
+    def accuracy_with_error(self) -> float:
+        return percent(self.hits_with_error, self.with_error)
+
+    @property
+    def accuracy_without_error(self) -> float:
+        return percent(self.hits_without_error, self.without_error)
+
+    @property
+    def f1(self) -> float:
+        """The harmonic mean of the two accuracies, from 0 to 100, as ProcessBench defines it."""
+        first, second = self.accuracy_with_error, self.accuracy_without_error
+        return 2 * first * second / (first + second) if first + second else 0.0
 
 
 class Traces(Benchmark):
@@ -22,17 +49,17 @@ class Traces(Benchmark):
 
     def read(self, source: Source) -> list[Case]:
         traces = list(read_traces(source))
-        cases = [Case.of(trace, self.subset_of(trace.id)) for trace in traces if is_scorable(trace)]
-        if not cases:
+        if not (cases := self.cases(traces)):
             raise InputError(f"No solution in {source.name} is labelled up to its first error.")
         if len(cases) < len(traces):
             log.warning(
                 f"{len(traces) - len(cases)} solutions are left out: their labels have gaps."
             )
-        [(name, times)] = Counter(case.id for case in cases).most_common(1)
-        if times > 1:
-            raise InputError(f"{source.name} has the id {name!r} {times} times. Ids must differ.")
         return cases
+
+    def cases(self, traces: Iterable[Trace]) -> list[Case]:
+        """Return a case for each trace whose labels settle where its first error is, if any."""
+        return [Case.of(trace, self.subset_of(trace.id)) for trace in filter(is_scorable, traces)]
 
     def subset_of(self, name: str) -> str:
         """Return the subset of the case whose id is `name`."""
@@ -40,7 +67,7 @@ class Traces(Benchmark):
 
     def count(self, case: Case, prediction: Prediction | None) -> Counts:
         is_hit = prediction is not None and self.is_right(case, prediction)
-        return Counts.of(case.first_error is not None, is_hit)
+        return Counts(0, 0, is_hit, 1) if case.first_error is None else Counts(is_hit, 1, 0, 0)
 
     def score(self, totals: Totals) -> Scores:
         return {"f1": Counts(*totals["all"]).f1} | class_accuracies(totals)

@@ -1,20 +1,32 @@
-"""A run's last stage, which scores its models on held-out solutions and any other named sets."""
+"""Scoring a run's models on the `traces` benchmark, which is also the run's last stage."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice, pairwise
+from typing import cast
 
 from gprm_jax.data.datasets import Dataset
 from gprm_jax.errors import InputError
-from gprm_jax.evaluate.first_error import EvaluationSettings
-from gprm_jax.evaluate.held_out import compare, judge_held_out, scorable_traces
-from gprm_jax.evaluate.sampling import balanced_sample
+from gprm_jax.evaluate.benchmarks.benchmark import Case, balanced_sample
+from gprm_jax.evaluate.benchmarks.traces import BENCHMARK as TRACES
+from gprm_jax.evaluate.predictions import Prediction
+from gprm_jax.evaluate.scoring import Scored
+from gprm_jax.evaluate.settings import EvaluationSettings
 from gprm_jax.generate.engine.engine import Engine
+from gprm_jax.generate.load import Model, SizesRecord
+from gprm_jax.generate.tasks import Task, run_tasks
+from gprm_jax.judge.choice import JudgeChoice
+from gprm_jax.judge.health import Health
+from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.pipeline.run.folder import Summary
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import Path
+from gprm_jax.storage.results import Identity, Result, Results
 from gprm_jax.text.trace import Trace, is_scorable
 
 log = logging.getLogger(__name__)
@@ -23,12 +35,60 @@ _FEWEST_OF_A_KIND = 5
 _FITTED = "fitted"  # the name of the last model, when it judges at its fitted threshold
 
 
+@dataclass(frozen=True)
+class RunJudge:
+    """One of a run's models as a judge, which is loaded only if a judgment is missing."""
+
+    model: Model
+    protocol: Protocol
+    sizes: SizesRecord
+
+    def at_threshold(self, threshold: float) -> "RunJudge":
+        """Return the same judge with another threshold."""
+        return replace(self, protocol=self.protocol.changed({"threshold": threshold}))
+
+    def judge(self, traces: Sequence[Trace], chunk_size: int, out: Path) -> list[Result]:
+        """Judge every labelled step of `traces` on all hosts, resuming the work in `out`."""
+        choice = JudgeChoice(self.model, self.protocol)
+        results = Results(out / "results.jsonl", choice.origin(self.sizes))
+        opened = cache(lambda: choice.judging("file", self.sizes))
+
+        def work(share: Sequence[Trace]) -> list[Result]:
+            judging = opened()
+            engine = cast(Engine, judging.generator)
+            tasks = (_judge_labelled_steps(judging, trace) for trace in share)
+            rows = [judgment.to_dict() for judgment in run_tasks(engine, tasks)]
+            engine.clear()  # each chunk starts alike, and cancelled speculation frees its memory
+            return rows
+
+        title = f"Evaluating {out.name}"
+        rows = results.fill_together(traces, work, _identity, title=title, chunk_size=chunk_size)
+        return list(rows)
+
+
+def score_judgments(traces: Sequence[Trace], rows: Iterable[Result]) -> Scored:
+    """Score the stored judgments of `traces`. A solution that could not be judged is a miss."""
+    return Scored(TRACES, TRACES.cases(traces), list(map(Prediction.of, rows)))
+
+
+def f1_and_accuracies(scores: Mapping[str, float]) -> dict[str, float]:
+    """Return F1 and its two accuracies, with 0 for a kind of solution that the set lacks."""
+    keys = "f1", "accuracy_with_error", "accuracy_without_error"
+    return {key: scores.get(key, 0.0) for key in keys}
+
+
+def balanced_traces(cases: Iterable[Case], limit: int | None) -> list[Trace]:
+    """Choose up to `limit` solutions, taking those with an error and without in turn."""
+    return [case.trace for case in balanced_sample(cases, limit, seed=0) if case.trace]
+
+
 def held_out_solutions(
     settings: EvaluationSettings, dataset: Callable[[str], Dataset]
 ) -> tuple[str, list[Trace]]:
     """Return the split that a run is scored on and its solutions, and warn if they are too few."""
     split = "test" if len(dataset("test")) else "validation"
-    traces = scorable_traces(dataset(split), settings.limit)
+    scorable = filter(is_scorable, (record.trace for record in dataset(split)))
+    traces = list(islice(scorable, settings.limit))
     remedy = "Give data.test or data.validation, or raise data.validation_share"
     if len(traces) == settings.limit:
         remedy = "Raise evaluation.limit"
@@ -49,8 +109,7 @@ def warn_if_lopsided(name: str, traces: Sequence[Trace], remedy: str) -> None:
 
 
 def evaluate_run(
-    engines: Mapping[str, Callable[[], Engine]],
-    protocol: Protocol,
+    judges: Mapping[str, RunJudge],
     settings: EvaluationSettings,
     dataset: Callable[[str], Dataset],
     others: Mapping[str, Source],
@@ -59,9 +118,8 @@ def evaluate_run(
 ) -> Summary:
     """Score each model on the held-out solutions and the sets in `others`, and return the summary.
 
-    `engines` maps each model's name, in training order, to a function that loads it. Only one model
-    is in memory at a time. With a `fitted_threshold`, the last model is scored again at that one,
-    and those scores are the `final` ones.
+    `judges` are in training order, and only one is in memory at a time. With a `fitted_threshold`,
+    the last is scored again at that one, and those scores are the `final` ones.
     """
     split, traces = held_out_solutions(settings, dataset)
     if not traces:
@@ -69,19 +127,15 @@ def evaluate_run(
         return {}
     sets = {"": traces}
     for name, source in others.items():
-        scorable = filter(is_scorable, read_traces(source))
-        sets[name] = balanced_sample(list(scorable), settings.limit, seed=0)
-        if not sets[name]:
-            raise InputError(f"No solution in {source.name} is labelled up to its first error.")
+        sets[name] = balanced_traces(TRACES.read(source), settings.limit)
         warn_if_lopsided(f"evaluation.others.{name}", sets[name], "Give it more of each")
     everything = [trace for chosen in sets.values() for trace in chosen]
-    judges = {name: (load, protocol) for name, load in engines.items()}
     if fitted_threshold is not None:
-        *_, load_last = engines.values()
-        judges[_FITTED] = load_last, protocol.changed({"threshold": fitted_threshold})
+        *_, last = judges.values()
+        judges = {**judges, _FITTED: last.at_threshold(fitted_threshold)}
     judged = {
-        name: iter(judge_held_out(load(), its_protocol, everything, settings, out / name))
-        for name, (load, its_protocol) in judges.items()
+        name: iter(judge.judge(everything, settings.chunk_size, out / name))
+        for name, judge in judges.items()
         if name != "untrained" or settings.untrained
     }
     reports = {
@@ -91,3 +145,65 @@ def evaluate_run(
     for report in reports.values():
         report["evaluation"].pop(_FITTED, None)  # it compares the stages, all at one threshold
     return {"evaluated_on": split, **reports.pop(""), "others": reports}
+
+
+def compare(traces: Sequence[Trace], judged: Mapping[str, Sequence[Result]]) -> Summary:
+    """Return each model's scores and breakdown, its gain over the one before, and an example.
+
+    `judged` holds each model's judgments of `traces`, in the order in which the models were
+    trained. The example judgment and the warnings are the last model's.
+    """
+    scored = {name: score_judgments(traces, rows) for name, rows in judged.items()}
+    health = {name: Health.of(map(Judgment.from_dict, rows)) for name, rows in judged.items()}
+    scores = {name: _model_scores(scored[name], health[name]) for name in judged}
+    *_, last = judged
+    health[last].report()
+    for warning in scores[last]["breakdown"]["warnings"]:
+        log.warning(warning)
+    report: Summary = {"evaluation": scores, "final": scores[last]}
+    for before, name in pairwise(judged):
+        gap = scored[name].difference(scored[before])
+        report[f"{name}_gain"] = {
+            "over": before,
+            "f1": gap["value"],
+            "f1_interval": gap["interval"],
+        }
+    if pairs := [pair for pair in zip(traces, judged[last], strict=True) if "error" not in pair[1]]:
+        # The example is chosen by its labels, not by how well it was judged: it is the first
+        # solution whose first error is its last step, or failing that the first solution.
+        trace, row = max(pairs, key=lambda pair: pair[0].first_error == len(pair[0].steps) - 1)
+        report["example"] = {"problem": trace.problem, "steps": trace.steps, "judgment": row}
+    return report
+
+
+def _model_scores(scored: Scored, health: Health) -> Summary:
+    """Return one model's scores under the keys of a run's report."""
+    summary = scored.summary()
+    return {
+        **f1_and_accuracies(summary),
+        "f1_interval": summary["interval"],
+        "coverage": summary["coverage"],
+        "solutions": summary["cases"],
+        "solutions_with_error": sum(case.first_error is not None for case in scored.cases),
+        **health.summary(),
+        "breakdown": summary["breakdown"],
+    }
+
+
+def _judge_labelled_steps(judging: Judging, trace: Trace) -> Task[Judgment]:
+    """Judge `trace` up to the first step judged wrong, and then on to its last labelled step."""
+    judgment = yield from judging.row(trace, stop_at_error=judging.saves_by_stopping)
+    if judgment.error:
+        return judgment
+    steps = list(judgment.steps)
+    # A flag in the history can make a prompt too long. That must not cost the first error's score.
+    with suppress(InputError):
+        while any(label is not None for label in trace.labels[len(steps) :]):
+            step = yield from judging.step(trace, [step.correct for step in steps])
+            steps.append(step)
+    return replace(judgment, steps=tuple(steps))
+
+
+def _identity(trace: Trace) -> Identity:
+    """Return what a judgment depends on, which includes the labels, as they say where it ends."""
+    return Identity(trace.id, [trace.problem, trace.steps, trace.labels])

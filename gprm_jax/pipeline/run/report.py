@@ -5,7 +5,7 @@ from typing import Any
 from rich.table import Table
 
 from gprm_jax.console import output, print_whole, score_table
-from gprm_jax.evaluate.breakdown_view import after_flag_remark, show_breakdown
+from gprm_jax.evaluate.view import after_flag_remark, show_breakdown
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.pipeline.run.threshold import describe_threshold
 from gprm_jax.text.trace import Trace
@@ -34,7 +34,7 @@ def show_report(report: dict[str, Any]) -> None:
                 change = "{:+.1f} F1 ({:+.1f} to {:+.1f})".format(gain["f1"], *gain["f1_interval"])
                 console.print(f"{_NAMES[name]} against {_NAMES[gain['over']]}: {change}")
         console.print()
-        if breakdown := scores["final"].get("breakdown"):  # an earlier version's report has none
+        if breakdown := scores["final"]["breakdown"]:
             _show_final_breakdown(title, breakdown)
     if "threshold" in report:
         console.print(describe_threshold(report["threshold"]), end="\n\n")

@@ -29,7 +29,12 @@ from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
 from gprm_jax.pipeline.export import add_scores_to_card, export_run
 from gprm_jax.pipeline.run.changes import record_recipe
-from gprm_jax.pipeline.run.evaluation import evaluate_run, held_out_solutions, warn_if_lopsided
+from gprm_jax.pipeline.run.evaluation import (
+    RunJudge,
+    evaluate_run,
+    held_out_solutions,
+    warn_if_lopsided,
+)
 from gprm_jax.pipeline.run.folder import RunFolder, Summary
 from gprm_jax.pipeline.run.threshold import (
     fit_threshold,
@@ -254,8 +259,8 @@ class Run:
         if hosts.on_leader(folder.predates_fitting):
             return None
         hosts.on_leader(lambda: folder.tie_to_weights("threshold", model))
-        load, held_out = partial(self.engine, model), map(self.dataset, ("validation", "test"))
-        fit = partial(fit_threshold, self.recipe, self.protocol, load, *held_out)
+        held_out = map(self.dataset, ("validation", "test"))
+        fit = partial(fit_threshold, self.recipe, self._judge(model), *held_out)
         summary = folder.once("threshold", fit)
         fitted = FittedThreshold(summary["value"], summary["unfitted"])
         hosts.on_leader(lambda: save_threshold(model, fitted if summary["fitted"] else None))
@@ -263,20 +268,22 @@ class Run:
 
     def _evaluate(self, models: dict[str, StoredModel], out: Path) -> Summary:
         assert self.recipe.evaluation
-        engines = {name: partial(self.engine, model) for name, model in models.items()}
+        judges = {name: self._judge(model) for name, model in models.items()}
         settings = self.recipe.evaluation
         *_, exported = models.values()
         fitted = fitted_threshold(exported)
         threshold = fitted.value if fitted else None
-        scores = evaluate_run(
-            engines, self.protocol, settings, self.dataset, self.others, threshold, out
-        )
+        scores = evaluate_run(judges, settings, self.dataset, self.others, threshold, out)
         checkpoints = {
             name: "/".join(model.checkpoint.parts[-3:])  # relative, as the run folder may move
             for name, model in models.items()
             if name != "untrained" and model.checkpoint
         }
         return scores and scores | {"checkpoints": checkpoints}
+
+    def _judge(self, model: StoredModel) -> RunJudge:
+        local = LocalModel(model, self.dtype, self.recipe.engine, self.mesh)
+        return RunJudge(local, self.protocol, self.folder.sizes_record("file"))
 
     def begin(self) -> Training:
         """Record the recipe, prepare the data and the starting model, and return a `Training`."""

@@ -1,26 +1,31 @@
 """The stage of a run that fits the exported model's threshold on the validation solutions."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from gprm_jax.data.datasets import Record
 from gprm_jax.data.overlap import normalise
-from gprm_jax.evaluate.first_error import EvaluationSettings
-from gprm_jax.evaluate.held_out import judge_held_out
-from gprm_jax.evaluate.threshold import FEWEST_OF_A_KIND, ThresholdCurve
-from gprm_jax.generate.engine.engine import Engine
+from gprm_jax.evaluate.predictions import Prediction
+from gprm_jax.evaluate.scoring import Scored
+from gprm_jax.evaluate.settings import FEWEST_TO_FIT
+from gprm_jax.evaluate.threshold import ThresholdCurve
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import fitted_threshold
 from gprm_jax.model.io.stored import StoredModel
+from gprm_jax.pipeline.run.evaluation import RunJudge, score_judgments
 from gprm_jax.pipeline.run.folder import Summary
 from gprm_jax.pipeline.run.validation import validation_solutions
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
+from gprm_jax.storage.results import Result
 from gprm_jax.text.trace import Trace
 
 log = logging.getLogger(__name__)
 
 _LEAST_GAIN = 1.0  # the points of validation F1 that make another threshold worth having
-_JUDGING = EvaluationSettings(chunk_size=128)
+_CHUNK_SIZE = 128
 
 
 def without_fitted_threshold(protocol: Protocol, start: StoredModel) -> Protocol:
@@ -28,7 +33,7 @@ def without_fitted_threshold(protocol: Protocol, start: StoredModel) -> Protocol
 
     A threshold that has been edited since it was fitted is the user's own, and stays.
     """
-    fitted = start.fitted_threshold()
+    fitted = fitted_threshold(start)
     if not fitted or fitted.value != protocol.threshold:
         return protocol
     log.info(
@@ -39,18 +44,13 @@ def without_fitted_threshold(protocol: Protocol, start: StoredModel) -> Protocol
 
 
 def fit_threshold(
-    recipe: Recipe,
-    protocol: Protocol,
-    load: Callable[[], Engine],
-    validation: Iterable[Record],
-    test: Iterable[Record],
-    out: Path,
+    recipe: Recipe, judge: RunJudge, validation: Iterable[Record], test: Iterable[Record], out: Path
 ) -> Summary:
-    """Choose the threshold of the model that `load` gives, and return the stage's summary.
+    """Choose the threshold of `judge`, and return the stage's summary.
 
     `test` is read only to leave out the validation solutions of problems that it shares.
     """
-    present = protocol.threshold
+    present = judge.protocol.threshold
     kept = {"value": present, "unfitted": present, "fitted": False}
     if not recipe.threshold_fit:
         return kept | {"reason": "threshold_fit is null"}
@@ -62,10 +62,9 @@ def fit_threshold(
     if shortage := _shortage(traces):
         return kept | {"reason": shortage}
 
-    judgments = judge_held_out(load(), protocol.changed({"threshold": 0}), traces, _JUDGING, out)
-    curve = ThresholdCurve(traces, judgments)
+    curve = curve_of(traces, judge.at_threshold(0).judge(traces, _CHUNK_SIZE, out))
     best = curve.best(present)
-    f1, f1_unfitted = curve.f1(best), curve.f1(present)
+    f1, f1_unfitted = curve.at(best), curve.at(present)
     measured = {"validation": {"solutions": len(traces), "f1": f1, "f1_unfitted": f1_unfitted}}
     if f1 - f1_unfitted < _LEAST_GAIN:
         reason = f"no other adds {_LEAST_GAIN:g} point of F1 on {len(traces)} validation solutions"
@@ -73,14 +72,27 @@ def fit_threshold(
     return {"value": best, "unfitted": present, "fitted": True} | measured
 
 
+def curve_of(traces: Sequence[Trace], rows: Iterable[Result]) -> ThresholdCurve:
+    """Return the F1 of every threshold, from judgments that were made with threshold 0."""
+
+    def passable(said: Prediction) -> Prediction:
+        # A step that is flagged even at 0, as a critic's vote flags it, passes at no threshold.
+        scores = (step.p_correct if step.correct else math.nan for step in said.steps)
+        return replace(said, p_correct=tuple(scores))
+
+    judged = score_judgments(traces, rows)
+    predictions = [said and passable(said) for said in judged.predictions]
+    return ThresholdCurve(Scored(judged.benchmark, judged.cases, predictions))
+
+
 def _shortage(traces: Sequence[Trace]) -> str | None:
     """Say why `traces` are too few to fit a threshold on, or return None if they are enough."""
     wrong = sum(trace.first_error is not None for trace in traces)
     right = len(traces) - wrong
-    if min(wrong, right) >= FEWEST_OF_A_KIND:
+    if min(wrong, right) >= FEWEST_TO_FIT:
         return None
     return (
-        f"fitting needs {FEWEST_OF_A_KIND} validation solutions with an error and as many without, "
+        f"fitting needs {FEWEST_TO_FIT} validation solutions with an error and as many without, "
         f"and outside the test set there are {wrong} and {right}"
     )
 

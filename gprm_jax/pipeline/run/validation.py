@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from gprm_jax import hosts
 from gprm_jax.data.datasets import Record
-from gprm_jax.evaluate.first_error import Counts, count_judgment
-from gprm_jax.evaluate.held_out import scorable_traces
-from gprm_jax.evaluate.sampling import balanced_sample
+from gprm_jax.evaluate.benchmarks.traces import BENCHMARK as TRACES
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.judge.choice import judging_for
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.pipeline.run.evaluation import balanced_traces, f1_and_accuracies, score_judgments
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine
@@ -22,7 +22,7 @@ from gprm_jax.train.loop import Validation
 
 def validation_solutions(records: Iterable[Record], limit: int) -> list[Trace]:
     """Choose up to `limit` solutions to validate on, balancing those with and without an error."""
-    return balanced_sample(scorable_traces(records, None), limit, seed=0) if limit else []
+    return balanced_traces(TRACES.cases(each.trace for each in records), limit) if limit else []
 
 
 @dataclass(frozen=True)
@@ -39,24 +39,15 @@ class LiveJudge:
 
         One analysis is quoted from each of the first `analyses` traces.
         """
-        own = hosts.own_share(traces)
+        places = hosts.own_share(range(len(traces)))
         with live_engine(self.learner, self.tokenizer, self.sizes) as engine:
-            judgments = list(judging_for(engine, self.protocol).stream(own, stop_at_error=True))
-        counts = _from_all_hosts(list(map(count_judgment, own, judgments)))
-        total = Counts(*map(sum, zip(*counts, strict=True)))
-        shown = judgments[: len(hosts.own_share(range(analyses)))]
-        quoted = _from_all_hosts(list(map(_last_analysis, own, shown)))
-        metrics = {
-            "f1": total.f1,
-            "accuracy_with_error": total.accuracy_with_error,
-            "accuracy_without_error": total.accuracy_without_error,
-            "solutions": len(traces),
-        }
-        return Validation(metrics, [analysis for analysis in quoted if analysis])
-
-
-def _from_all_hosts(own: list[Any]) -> list[Any]:
-    return [value for share in hosts.gather(own) for value in share]
+            own = [traces[place] for place in places]
+            judgments = judging_for(engine, self.protocol).stream(own, stop_at_error=True)
+            judged = list(zip(places, (judgment.to_dict() for judgment in judgments), strict=True))
+        rows = [row for _, row in sorted(chain.from_iterable(hosts.gather(judged)))]
+        metrics = f1_and_accuracies(score_judgments(traces, rows).scores())
+        quoted = map(_last_analysis, traces, map(Judgment.from_dict, rows[:analyses]))
+        return Validation(metrics | {"solutions": len(traces)}, list(filter(None, quoted)))
 
 
 def _last_analysis(trace: Trace, judgment: Judgment) -> dict[str, Any] | None:
