@@ -62,7 +62,7 @@ class Health:
         return summary
 
     def report(self) -> None:
-        """Print a summary, and warn of many forced verdicts, shortened prompts and votes."""
+        """Log a summary, and warn of many forced verdicts, shortened prompts and votes."""
         forced, cut_off = (self.summary()[key] for key in ("forced_share", "cut_off_share"))
         log.info(f"Judged {self.steps} steps: {forced:.1%} forced, {cut_off:.1%} cut off.")
         if forced > WARN_ABOVE:

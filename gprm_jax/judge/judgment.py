@@ -41,11 +41,11 @@ class StepJudgment:
     p_correct: float
     analysis: str
     forced: bool  # a sample wrote no verdict, so one was scored or asked for afterwards
-    log_odds: float  # still ranks steps where p_correct has saturated
-    cut_off: bool  # a sample reached max_new_tokens
-    future_dropped: int  # how many of the last steps were left out so that the prompt fits
+    # The remaining fields may be left out of predictions that another tool writes.
+    log_odds: float = math.nan  # still ranks steps where p_correct has saturated
+    cut_off: bool = False  # a sample reached max_new_tokens
+    future_dropped: int = 0  # how many of the last steps were left out so that the prompt fits
     # Whether a sample had no log-probabilities, so that p_correct counts it as a vote of 0 or 1.
-    # It is None for a stored judgment that does not say.
     voted: bool | None = None
     # The step's (start, end) in the solution's text, or None if a list of steps was given.
     span: tuple[int, int] | None = field(default=None, compare=False)
@@ -60,10 +60,8 @@ class StepJudgment:
 
     @classmethod
     def from_dict(cls, step: Mapping[str, Any]) -> Self:
-        """Build a step from its stored fields, with defaults for those that a file may lack."""
-        stored: dict[str, Any] = {"log_odds": math.nan, "cut_off": False, "future_dropped": 0}
-        stored |= {"voted": None, "span": None, **step}
-        return cls(**{each.name: stored[each.name] for each in fields(cls)})
+        """Build a step from its stored fields, ignoring unknown ones."""
+        return cls(**{each.name: step[each.name] for each in fields(cls) if each.name in step})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,7 +125,5 @@ class ScalarJudging(Judging):
             log_odds=log_odds,
             analysis="",
             forced=False,
-            cut_off=False,
-            future_dropped=0,
             voted=False,
         )

@@ -298,7 +298,6 @@ def judgment_of_samples(
         forced=any(score.forced for score in scores),
         log_odds=log_odds,
         cut_off=any(answer.finish_reason == "length" for answer in answers),
-        future_dropped=0,
         voted=any(score.is_vote for score in scores),
     )
 

@@ -121,7 +121,6 @@ class Critic(WholeSolution):
                     analysis=text if index == min(first, count - 1) else "",
                     forced=False,
                     cut_off=is_cut_off,
-                    future_dropped=0,
                     voted=True,
                 )
             )

@@ -1,12 +1,10 @@
 """The critic, the one-pass judge, and prompts that an author wrote."""
 
-import json
 import math
-import shutil
 
 import pytest
 from fake_endpoint import choices, serving
-from support import complete, engine_of, shared
+from support import complete, edited_copy, engine_of, shared
 
 from gprm_jax import InputError, Judge, Judgment, Reward, Trace
 from gprm_jax.generate.generator import Completion
@@ -186,9 +184,7 @@ def test_a_prefill_is_part_of_an_answer_about_the_whole_solution():
 
 
 def test_a_long_answer_leaves_room_for_a_prompt(tiny_folder, tmp_path):
-    folder = shutil.copytree(tiny_folder, tmp_path / "long")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 100_000}))
+    folder = edited_copy(tiny_folder, tmp_path / "long", max_position_embeddings=100_000)
     for name, context in [("one-pass", 64_000), ("paper", 32_768)]:
         assert (
             JudgeChoice(folder, name, max_new_tokens=32_000).origin()["context_tokens"] == context
