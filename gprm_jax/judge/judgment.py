@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -61,7 +61,8 @@ class StepJudgment:
     @classmethod
     def from_dict(cls, step: Mapping[str, Any]) -> Self:
         """Build a step from its stored fields, ignoring unknown ones."""
-        return cls(**{each.name: step[each.name] for each in fields(cls) if each.name in step})
+        names = (each.name for each in fields(cls) if each.name in step or each.default is MISSING)
+        return cls(**{name: step[name] for name in names})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from gprm_jax import InputError, Judge, Trace
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.judge import scoring
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import as_path
@@ -132,7 +133,7 @@ def test_a_model_without_a_protocol_warns_once_and_a_trained_one_never(
 
 def test_an_export_judges_in_transformers_as_it_does_here(smoke_run):
     stored, reference = StoredModel(smoke_run / "hf"), load_in_transformers(smoke_run / "hf")
-    protocol, tokenizer, trace = Protocol.saved_with(stored), stored.tokenizer, TRACES[0]
+    protocol, tokenizer, trace = saved_protocol(stored), stored.tokenizer, TRACES[0]
     judge = Judge.from_pretrained(smoke_run, dtype="float32", cache_tokens=512)
     result = judge(trace.problem, trace.steps)
     for index, step in enumerate(result.steps):
@@ -153,7 +154,7 @@ def test_an_export_judges_in_transformers_as_it_does_here(smoke_run):
 
 def test_sampled_judgments_are_the_same_batched_or_alone(smoke_run):
     stored = StoredModel(smoke_run)
-    judge = Judge(engine_of(stored), Protocol.saved_with(stored).changed({"samples": 3}))
+    judge = Judge(engine_of(stored), saved_protocol(stored).changed({"samples": 3}))
     for trace, batched in zip(TRACES, judge.batch(TRACES), strict=True):
         alone = judge(trace.problem, trace.steps)
         np.testing.assert_allclose(

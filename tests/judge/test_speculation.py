@@ -10,7 +10,7 @@ from gprm_jax import InputError
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.tasks import results_or_errors
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.judge.speculation import judge_steps
 from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.model.io.stored import StoredModel
@@ -72,7 +72,7 @@ def test_only_free_slots_guess_and_only_wrong_guesses_are_redone(tiny):
 
 def test_sampled_judgments_are_the_same_with_and_without_guessing(smoke_run):
     stored, traces = StoredModel(smoke_run), list(arithmetic.generate("test", 8, 0))
-    protocol = Protocol.saved_with(stored).changed({"temperature": 1, "threshold": 0.9})
+    protocol = saved_protocol(stored).changed({"temperature": 1, "threshold": 0.9})
     engines = [engine_of(stored, slots=16, guess=guess) for guess in (True, False)]
     guessed, plain = (
         [

@@ -16,7 +16,7 @@ from gprm_jax import InputError, Judge, Reward, best_of_n, verl_reward
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.judging import Question
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.model.io.stored import StoredModel
 
 TRACES = list(arithmetic.generate("test", 24, 0))
@@ -36,7 +36,7 @@ def server(smoke_run):
 @pytest.fixture(scope="module")
 def local(smoke_run):
     stored = StoredModel(smoke_run)
-    return Judge(engine_of(stored), Protocol.saved_with(stored))
+    return Judge(engine_of(stored), saved_protocol(stored))
 
 
 @pytest.fixture(scope="module")
@@ -212,6 +212,8 @@ def test_a_junk_body_is_refused_by_name(server, route, body, status, named):
     headers = {"Content-Type": "application/json"}
     reply = server.http.post(f"/v1/{route}", content=content, headers=headers)
     assert reply.status_code == status and named in reply.json()["detail"], reply.text
+    [judge] = server.http.get("/v1/models").json()["data"]
+    assert reply.headers["GPRM-Fingerprint"] == judge["gprm"]["fingerprint"]  # refusals are stored
     assert len(reply.text) < 400 and server.http.get("/health").status_code == 200
 
 

@@ -5,16 +5,17 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
 from fake_endpoint import serving
 from servers import Server
-from support import SHORT_TEMPLATE, engine_of
+from support import SHORT_TEMPLATE, engine_of, error_of, read_lines, write_lines
 
 from gprm_jax import GprmError, Judge, Reward
 from gprm_jax.errors import Unavailable
+from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.reward.scoring import RewardSettings
 from gprm_jax.serve.app import create_app
@@ -116,6 +117,30 @@ def test_a_killed_server_is_an_error_and_no_reward(impatient):
         server.process.kill()
         with pytest.raises(Unavailable, match="no connection"):
             rewards.result()
+
+
+def test_a_job_stops_when_another_judge_takes_the_port(tmp_path, monkeypatch):
+    rows = [{"id": str(n), "problem": f"p{n}", "steps": ["a"]} for n in range(20)]
+    file, out = write_lines(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+
+    def answer(body):
+        if len(endpoint.bodies) == 6:
+            first.process.kill()
+            first.process.wait()
+            port = first.url.rpartition(":")[2]
+            stack.enter_context(Server(f"{endpoint.url}#second", "--port", port))
+        return "Verdict: [CORRECT]" if body["model"] == "first" else "Verdict: [INCORRECT]"
+
+    with serving(answer) as endpoint, ExitStack() as stack:
+        first = stack.enter_context(Server(f"{endpoint.url}#first"))
+        for name, value in {"CONCURRENCY": "1", "RETRIES": "12", "BACKOFF": "0.1"}.items():
+            monkeypatch.setenv(f"GPRM_ENDPOINT_{name}", value)
+        assert not JudgeChoice(first.url).model.has_hashed_weights
+        error = error_of("judge", file, "--model", first.url, "--out", out, status=1)
+    assert "now serves another judge" in error
+    assert [(row["id"], row["first_error"]) for row in read_lines(out)] == [
+        (str(n), None) for n in range(5)
+    ]
 
 
 def test_the_key_is_a_bearer_token_or_a_password(monkeypatch):

@@ -18,7 +18,7 @@ from support import engine_of, gprm, read_lines, write_lines
 from gprm_jax import InputError, Judge, best_of_n, hosts, load_model
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.errors import GprmError, Unavailable
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.model.io import stored as loading
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage import checkpoints
@@ -30,7 +30,7 @@ TRACES = list(arithmetic.generate("test", 4, 0))
 @pytest.fixture(scope="module")
 def judge(smoke_run):
     stored = StoredModel(smoke_run)
-    return Judge(engine_of(stored), Protocol.saved_with(stored))
+    return Judge(engine_of(stored), saved_protocol(stored))
 
 
 def test_threads_and_a_running_event_loop_get_the_same_judgments(judge):
