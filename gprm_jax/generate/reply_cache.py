@@ -3,45 +3,44 @@
 import hashlib
 import itertools
 import json
-import sqlite3
+import os
 import threading
 from collections.abc import Collection
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.generator import Completion, Generator, Request
-from gprm_jax.storage.files import FORMAT_VERSION, Path, check_version
-from gprm_jax.storage.fingerprint import formerly
+from gprm_jax.storage import migrate
+from gprm_jax.storage.files import Path
 
 
-class ReplyStore:
-    """An SQLite store of one model's reply texts, keyed by request. Failures are never stored."""
+class Fingerprinted(Protocol):
+    def fingerprint(self) -> str: ...
 
-    def __init__(self, path: Path, model: str) -> None:
-        self._path, self._model, self._lock = path, model, threading.Lock()
+
+class ReplyCache:
+    """A model's reply texts in a local JSON Lines file, by request. Failures are never stored.
+
+    The file is only appended to, so a copy that is made at any moment is a valid cache. `dtype` is
+    that in which a local model computes.
+    """
+
+    def __init__(self, path: Path, model: Fingerprinted, dtype: str | None = None) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._model = f"{model.fingerprint()} {dtype}"
+        self._names = [self._model, *migrate.upgrade_replies(path, model, self._model)]
+        self._offsets: dict[str, int] = {}
+        self._end = 0  # of the last complete line
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        [(version,)] = self._run("PRAGMA user_version")
-        check_version(version or FORMAT_VERSION, path)
-        self._run(f"PRAGMA user_version = {FORMAT_VERSION}")
-        self._run(
-            "CREATE TABLE IF NOT EXISTS replies "
-            "(request TEXT PRIMARY KEY, max_new_tokens INTEGER, completions TEXT)"
-        )
-        self._names = [model, *self._inherited_names()]
-
-    def _inherited_names(self) -> list[str]:
-        """Return the model's former fingerprint, if the replies stored under it are this model's.
-
-        Several models can share a former fingerprint. Its replies go to the first that asks.
-        """
-        model, former = str(self._model), formerly(self._model)
-        if former == model:
-            return []
-        self._run("CREATE TABLE IF NOT EXISTS heirs (former TEXT PRIMARY KEY, model TEXT)")
-        self._run("INSERT OR IGNORE INTO heirs VALUES (?, ?)", former, model)
-        [(heir,)] = self._run("SELECT model FROM heirs WHERE former = ?", former)
-        return [former] if heir == model else []
+        with open(path, "a+b") as file:
+            file.seek(0)
+            for number, line in enumerate((each for each in file if each.endswith(b"\n")), start=1):
+                try:
+                    self._offsets[json.loads(line)["request"]] = self._end
+                except (ValueError, KeyError, TypeError):
+                    raise GprmError(f"{path}, line {number}: not a reply. Delete it.") from None
+                self._end += len(line)
 
     def recall(self, request: Request) -> list[Completion]:
         """Return up to `request.n` stored completions of `request`.
@@ -49,55 +48,57 @@ class ReplyStore:
         A completion that was cut off is left out if the request allows more tokens than it was
         given.
         """
-        query = "SELECT max_new_tokens, completions FROM replies WHERE request = ?"
-        found = (self._run(query, self._key(request, name)) for name in self._names)
+        keys = (_key(request, name) for name in self._names)
+        if (offset := next((self._offsets[k] for k in keys if k in self._offsets), None)) is None:
+            return []
+        with open(self._path, "rb") as file:
+            file.seek(offset)
+            stored = json.loads(file.readline())
         return [
             Completion(text, reason)
-            for limit, completions in next(filter(None, found), [])
-            for text, reason in json.loads(completions)
-            if reason == "stop" or request.max_new_tokens <= limit
+            for text, reason in stored["completions"]
+            if reason == "stop" or request.max_new_tokens <= stored["max_new_tokens"]
         ][: request.n]
 
     def keep(self, request: Request, completions: list[Completion]) -> None:
-        """Store the completions of `request`, replacing any that were stored before."""
-        texts = json.dumps([(each.text, each.finish_reason) for each in completions])
-        row = (self._key(request, self._model), request.max_new_tokens, texts)
-        self._run("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", *row)
-
-    def _key(self, request: Request, model: str) -> str:
-        # The fields are listed one by one, so that adding one to Request keeps stored keys valid.
-        asked = [model, request.messages, request.prefix, request.stops, request.thinking]
-        sampling = [request.seed, float(request.temperature), request.top_k, float(request.top_p)]
-        return hashlib.sha256(json.dumps([*asked, *sampling]).encode()).hexdigest()
-
-    def _run(self, statement: str, *values: Any) -> list[Any]:
-        try:
-            with self._lock:
-                return self._database.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise GprmError(
-                f"The stored replies in {self._path} cannot be used: {error}."
-            ) from None
+        """Store the completions of `request`, in place of any that were stored before."""
+        key = _key(request, self._model)
+        texts = [(each.text, each.finish_reason) for each in completions]
+        stored = {"request": key, "max_new_tokens": request.max_new_tokens, "completions": texts}
+        line = f"{json.dumps(stored)}\n".encode()
+        with self._lock, open(self._path, "ab") as file:
+            file.truncate(self._end)  # a kill or a full disk may have left part of a line
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+            self._offsets[key], self._end = self._end, self._end + len(line)
 
 
-class Remembering:
-    """A wrapper that answers from a `ReplyStore` where it can, and otherwise from a generator.
+def _key(request: Request, model: str) -> str:
+    # The fields are listed one by one, so that adding one to Request keeps stored keys valid.
+    asked: list[Any] = [model, request.messages, request.prefix, request.stops, request.thinking]
+    sampling = [request.seed, float(request.temperature), request.top_k, float(request.top_p)]
+    return hashlib.sha256(json.dumps([*asked, *sampling]).encode()).hexdigest()
 
-    Only local engines are wrapped. `Endpoint` uses a store directly, to save after every HTTP call.
+
+class CachedGenerator:
+    """A wrapper that answers from a `ReplyCache` where it can, and otherwise from a generator.
+
+    Only local engines are wrapped. `Endpoint` uses a cache directly, to save after every HTTP call.
     """
 
     tokenizer = None  # stored replies are texts, without ids or log-probabilities
     spare_rows = 0  # no speculation: replies to mispredicted prompts would be stored for good
 
-    def __init__(self, generator: Generator, store: ReplyStore) -> None:
+    def __init__(self, generator: Generator, cache: ReplyCache) -> None:
         self.concurrency, self.usage = generator.concurrency, generator.usage
-        self._generator, self._store = generator, store
+        self._generator, self._cache = generator, cache
         self._asked: dict[int, Request] = {}
         self._recalled: dict[int, list[Completion]] = {}
         self._own_tickets = itertools.count(-1, -1)
 
     def submit(self, request: Request) -> int:
-        if len(known := self._store.recall(request)) == request.n:
+        if len(known := self._cache.recall(request)) == request.n:
             self.usage.reused_replies += request.n
             self._recalled[ticket := next(self._own_tickets)] = known
         else:
@@ -111,7 +112,7 @@ class Remembering:
             return {ticket: self._recalled.pop(ticket) for ticket in known}
         replies = self._generator.receive(tickets, timeout)
         for ticket, completions in replies.items():
-            self._store.keep(self._asked.pop(ticket), completions)
+            self._cache.keep(self._asked.pop(ticket), completions)
         return replies
 
     def cancel(self, ticket: int) -> None:
@@ -121,3 +122,13 @@ class Remembering:
 
     def warm_up(self) -> None:
         self._generator.warm_up()
+
+
+class ReplyStore(ReplyCache):
+    """The name that callers are moving from."""
+
+    def __init__(self, path: Path, model: str) -> None:
+        super().__init__(path.with_suffix(".jsonl"), SimpleNamespace(fingerprint=lambda: model))
+
+
+Remembering = CachedGenerator

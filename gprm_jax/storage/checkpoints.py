@@ -28,8 +28,8 @@ from gprm_jax.errors import (
 from gprm_jax.storage.files import (
     Path,
     bytes_in,
-    check_version,
     entries,
+    in_current_format,
     read_json,
     remove,
     write_versioned,
@@ -77,8 +77,8 @@ def describe(checkpoint: Path) -> Groups:
 
 
 def weight_digests(checkpoint: Path) -> dict[str, int]:
-    """Return a hash of each weight array, by name, or none if an earlier version saved them."""
-    return _read_marker(checkpoint).get("digests", {})
+    """Return a hash of each weight array, by name, without reading the arrays."""
+    return _read_marker(checkpoint)["digests"]
 
 
 def score_of(checkpoint: Path) -> dict[str, float]:
@@ -91,8 +91,7 @@ def _read_marker(checkpoint: Path) -> dict[str, Any]:
         marker = read_json(checkpoint / MARKER)
     except InputError as error:
         raise DamagedCheckpoint(checkpoint, error) from None
-    check_version(marker.get("format_version"), checkpoint)
-    return marker
+    return in_current_format(marker, checkpoint / MARKER)
 
 
 def restore(checkpoint: Path, wanted: Groups) -> Groups:

@@ -5,8 +5,10 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 import fsspec.config
@@ -19,16 +21,10 @@ from gprm_jax.storage.scratch import draft_folder, scratch_folder
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _UPLOADING = ".uploading"  # a file that stands in a bucket's folder while that is being filled
-
-# A cached listing hides what TensorStore and other hosts have written since.
-fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-# Always use gcsfs: epath would take TensorFlow's client where that is installed.
-os.environ.setdefault("EPATH_USE_TF", "false")
-# Use the plain JSON API. Buckets with a hierarchical namespace need gcsfs's gRPC features instead.
-os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+_CLOCK_TICK = 2.0  # seconds; the coarsest steps in which a file system records times
 
 
 def is_remote(path: PathLike) -> bool:
@@ -50,7 +46,21 @@ def as_path(path: PathLike) -> Path:
         raise InputError(f"{name} must look like gs://bucket/path, without any of * ? [ ] #.")
     if not importlib.util.find_spec("gcsfs"):
         raise InputError(f"{name} needs the gcs extra: pip install gcsfs.")
+    _set_up_buckets()
     return Path(name)
+
+
+@cache
+def _set_up_buckets() -> None:
+    """Configure the libraries behind gs:// paths, in a process that turns out to use one."""
+    # A cached listing hides what TensorStore and other hosts have written since.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    # Always use gcsfs: epath would take TensorFlow's client where that is installed. It has
+    # already made that choice if a local path was used.
+    os.environ.setdefault("EPATH_USE_TF", "false")
+    epath.gpath._is_tf_installed.cache_clear()
+    # Use the plain JSON API. Buckets with a hierarchical namespace need gcsfs's gRPC instead.
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 
 
 def entries(folder: Path) -> list[Path]:
@@ -76,6 +86,21 @@ def bytes_in(folder: Path) -> int:
 def read_range(path: Path, start: int, end: int) -> bytes:
     """Return a file's bytes from `start` up to `end`. From a bucket, no others are fetched."""
     return _file_system(path).cat_file(str(path), start=start, end=end)
+
+
+def file_version(path: Path) -> str | None:
+    """Return a text that changes whenever a file does, or None if it changed too recently to tell.
+
+    On disk that rests on the inode's change time, which unlike the modification time cannot be set
+    back. A second change within one tick of the clock would not show in it.
+    """
+    if is_remote(path):
+        about = _file_system(path).info(str(path))
+        return f"{path} {about['generation']} {about['size']} {about.get('crc32c')}"
+    stat = os.stat(path)
+    if time.time() - stat.st_ctime < _CLOCK_TICK:
+        return None
+    return f"{os.path.realpath(path)} {stat.st_ino} {stat.st_size} {stat.st_ctime_ns}"
 
 
 def _file_system(path: Path) -> fsspec.AbstractFileSystem:
@@ -112,13 +137,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_text(path: Path, text: str) -> None:
     """Write a file atomically, creating its folder if need be."""
+    write_lines(path, [text.encode()])
+
+
+def write_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """Write a file atomically from `lines`, which may be read from that same file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_remote(path):
-        path.write_bytes(text.encode())  # an object appears whole or not at all
+        path.write_bytes(b"".join(lines))  # an object appears whole or not at all
         return
     draft = path.parent / f".{path.name}.partial"
-    with open(draft, "w", encoding="utf-8") as file:
-        file.write(text)
+    with open(draft, "wb") as file:
+        file.writelines(lines)
         file.flush()
         os.fsync(file.fileno())
     os.replace(draft, path)
@@ -140,19 +170,25 @@ def write_versioned(path: Path, content: dict[str, Any]) -> None:
 
 
 def check_version(version: Any, origin: PathLike) -> None:
-    """Raise an InputError that names `origin` unless `version` is the supported format version."""
-    if version != FORMAT_VERSION:
+    """Raise an InputError that names `origin` unless its format version can be read."""
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{origin} has format version {version}, and this gprm-jax reads version "
+            f"{origin} has format version {version}, and this gprm-jax reads up to version "
             f"{FORMAT_VERSION}. Upgrade gprm-jax."
         )
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    """Return the content that `write_versioned` wrote, after checking its format version."""
-    content = read_json(path)
-    check_version(content.pop("format_version", None), path)
-    return content
+    """Return the content that `write_versioned` wrote, in the current format."""
+    return in_current_format(read_json(path), path)
+
+
+def in_current_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Check and remove the format version of a file's content, and upgrade it if need be."""
+    from gprm_jax.storage import migrate  # which is built on this module
+
+    check_version(version := content.pop("format_version", None), path)
+    return content if version == FORMAT_VERSION else migrate.upgrade_json(path, content)
 
 
 def file_digest(path: Path) -> str:

@@ -1,19 +1,23 @@
-"""Helpers shared by the downloads of models and data sets from the Hugging Face hub."""
+"""Downloading models and data sets from the Hugging Face hub."""
 
 import errno
 import os
+import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
+import huggingface_hub
 from filelock import FileLock
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HFValidationError, OfflineModeIsEnabled
 
 from gprm_jax import watchdog
 from gprm_jax.errors import InputError, Unavailable, causes, http_status, is_disk_full, is_outage
+from gprm_jax.storage.files import Path
 
+_DOWNLOADS_AT_ONCE = 8
 _LOCAL_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
@@ -22,6 +26,53 @@ class HubUnavailable(Unavailable, InputError):
 
     It is also an InputError, so that callers that handle a missing model handle this too.
     """
+
+
+class HubModel:
+    """One revision of a model on the hub, whose files are fetched by name.
+
+    Not every mirror of the hub can list files. The revision is the newest that has one of
+    `markers`. If the hub fails, it is the cached one, and `failure` says why no more can be had.
+    """
+
+    def __init__(self, name: str, markers: Sequence[str]) -> None:
+        self._name = name
+        self.failure: InputError | None = None
+        try:
+            with asking_hub(name):
+                marker = self._newest(markers)
+        except InputError as error:
+            cached = (huggingface_hub.try_to_load_from_cache(name, each) for each in markers)
+            if not (marker := next((each for each in cached if isinstance(each, str)), "")):
+                raise
+            self.failure = error
+        self._folder = Path(marker).parent  # which is named after the revision
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        """Download those of the files `names` that exist, and return the folder that has them."""
+        if not self.failure:
+            with asking_hub(self._name), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                list(pool.map(self._download, names))
+        return self._folder
+
+    def _newest(self, markers: Sequence[str]) -> str:
+        first, *others = markers
+        try:
+            # Asked apart, since a download hides a failure if the file is cached.
+            url = huggingface_hub.hf_hub_url(self._name, first)
+            huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            if others and http_status(error) == 404:
+                return self._newest(others)
+            raise
+        return huggingface_hub.hf_hub_download(self._name, first)
+
+    def _download(self, file: str) -> None:
+        try:
+            huggingface_hub.hf_hub_download(self._name, file, revision=self._folder.name)
+        except Exception as error:  # a mirror's 404 has another class than the hub's own
+            if http_status(error) != 404:
+                raise
 
 
 def is_hub_id(name: str) -> bool:
@@ -68,7 +119,7 @@ def asking_hub(name: str) -> Iterator[None]:
 
 def _remove_abandoned_downloads(name: str) -> None:
     """Remove the partial files of killed downloads, which the hub client never resumes."""
-    cache = Path(constants.HF_HUB_CACHE)
+    cache = pathlib.Path(constants.HF_HUB_CACHE)
     for kind in ("models", "datasets"):
         repository = f"{kind}--{name.replace('/', '--')}"
         for partial in (cache / repository / "blobs").glob("*.*.incomplete"):

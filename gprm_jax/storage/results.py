@@ -112,7 +112,7 @@ class Results:
         with ExitStack() as self._held:
             try:
                 with mirrored(self._stored) as (self.local, self.save_if_due):
-                    migrate.upgrade_results(self.local, self._origin)
+                    migrate.upgrade_results(self.local, self._origin, self._resolved, self._hash)
                     if not overwrite:
                         self._require_same_origin()
                     yield
@@ -305,7 +305,7 @@ class Results:
     def _missing(self, keys: Sequence[str], retry: bool) -> set[int]:
         """Record the origin, and return the places of the keys that have no result to reuse."""
         self._record(self._meta() if has_results(self.local) else {})
-        migrate.upgrade_chunks(self.local, self._stored, self._hash, keys)
+        migrate.adopt_results(self.local, self._stored, self._origin, self._hash, keys)
         lines = self._lines()
         found = enumerate(map(_taker(lines), keys))
         missing = {place for place, line in found if not line or (retry and line.has_failed)}

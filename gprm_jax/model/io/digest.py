@@ -1,62 +1,49 @@
-"""A hash that covers every tensor of a safetensors model, without reading all of a large one."""
+"""The SHA-256 of files of weights, cached so that a large model is read for it only once.
+
+The names of the hub's cached blobs are not taken for their hashes, since saving a model into a copy
+of a snapshot writes through the links, and changes a blob under its old name.
+"""
 
 import hashlib
-import json
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from contextlib import suppress
 
-from gprm_jax import watchdog
-from gprm_jax.model.io.safetensors import has_whole_weights, weight_files
-from gprm_jax.storage.files import Path, read_range
+from gprm_jax.storage.files import Path, file_digest, file_version, require_file, write_text
 
-# Stored results are tied to these three numbers: another value makes every model a new one.
-_SMALL_MODEL_BYTES = 256 << 20
-_SAMPLES_PER_TENSOR = 8
-_SAMPLE_BYTES = 128 << 10
-
-_READS_AT_ONCE = 32  # a bucket takes about as long for many small reads as for one
+_SMALLEST_CACHED = 64 << 20  # bytes; a smaller file is hashed in a fraction of a second
 
 
-class _Range(NamedTuple):
-    file: Path
-    start: int
-    end: int
+def cached_digests(files: Sequence[Path], local_folder: Callable[[], Path]) -> list[str]:
+    """Return the SHA-256 of each local or gs:// file.
 
-
-def tensors_digest(folder: Path) -> bytes:
-    """Return a hash of the weights in `folder`: all of a small model, or 1 MiB of each tensor.
-
-    Incomplete weights have no digest. Loading them says what is wrong.
+    Files that are new or have changed are read from `local_folder()`, which has them or copies.
     """
-    if not has_whole_weights(folder):
-        return b""
-    ranges = [each for file in weight_files(folder) for each in _header_and_tensors(file)]
-    if sum(each.end - each.start for each in ranges) > _SMALL_MODEL_BYTES:
-        ranges = [sample for each in ranges for sample in _samples(each)]
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        return hashlib.sha256(b"".join(pool.map(_digest, ranges))).digest()
+    entries = list(map(_cache_entry, files))
+    with suppress(OSError):
+        if len(known := [entry.read_text() for entry in entries if entry]) == len(files):
+            return known
+    folder = local_folder()
+
+    def digest(file: Path, entry: Path | None) -> str:
+        with suppress(OSError):
+            if entry:
+                return entry.read_text()
+        found = file_digest(folder / file.name)
+        if entry and entry == _cache_entry(file):  # or the file changed while it was read
+            with suppress(OSError):  # without a writable home folder, there is no cache
+                write_text(entry, found)
+        return found
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(digest, files, entries))
 
 
-def _header_and_tensors(file: Path) -> list[_Range]:
-    """Return the bytes that a safetensors file's header and each of its tensors take up."""
-    data_start = 8 + int.from_bytes(read_range(file, 0, 8), "little")
-    header = json.loads(read_range(file, 8, data_start))
-    header.pop("__metadata__", None)
-    offsets = [tensor["data_offsets"] for tensor in header.values()]
-    tensors = [_Range(file, data_start + a, data_start + b) for a, b in offsets if a < b]
-    return [_Range(file, 0, data_start), *tensors]
-
-
-def _samples(whole: _Range) -> list[_Range]:
-    """Return a short range whole, or else evenly spaced samples that include both of its ends."""
-    file, start, end = whole
-    if end - start <= _SAMPLES_PER_TENSOR * _SAMPLE_BYTES:
-        return [whole]
-    room = end - start - _SAMPLE_BYTES
-    starts = [start + room * n // (_SAMPLES_PER_TENSOR - 1) for n in range(_SAMPLES_PER_TENSOR)]
-    return [_Range(file, first, first + _SAMPLE_BYTES) for first in starts]
-
-
-def _digest(part: _Range) -> bytes:
-    watchdog.beat()
-    return hashlib.sha256(read_range(*part)).digest()
+def _cache_entry(file: Path) -> Path | None:
+    """Return the place for the digest of this version of a file, or None if none is kept."""
+    require_file(file)
+    if file.stat().length < _SMALLEST_CACHED or not (version := file_version(file)):
+        return None
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return caches / "gprm-jax" / "digests" / hashlib.sha256(version.encode()).hexdigest()

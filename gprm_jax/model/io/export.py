@@ -48,14 +48,21 @@ def save_weights(folder: Path, weights: Weights) -> None:
     writer.wait()
 
 
-def import_model(model: StoredModel, target: Path, mesh: Mesh, overwrite: bool = False) -> None:
+def import_model(
+    model: StoredModel,
+    target: Path,
+    mesh: Mesh,
+    overwrite: bool = False,
+    extra_files: Files | None = None,
+) -> None:
     """Write `model` to `target` as an Orbax model folder, with any adapter merged in."""
     _check_target(model, target, MODEL_MARKER, overwrite)
     weights = model.read_weights(mesh)
     with publishing(target, MODEL_MARKER) as draft:
         save_weights(draft, weights)
         merged = {key: value for key, value in model.notes.items() if key not in ("lora", "base")}
-        start_model_folder(draft, model.assets(), merged | {"base_model": model.base_model})
+        files = {**model.assets(), **(extra_files or {})}
+        start_model_folder(draft, files, merged | {"base_model": model.base_model})
 
 
 def export_model(

@@ -5,17 +5,16 @@ import json
 import logging
 import os
 import tempfile
-from fnmatch import fnmatch
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import huggingface_hub
 from jax.sharding import Mesh
 
 from gprm_jax.errors import InputError, Unavailable
 from gprm_jax.model.config import Lora, ModelConfig
 from gprm_jax.model.decoder import Decoder
-from gprm_jax.model.io.digest import tensors_digest
+from gprm_jax.model.io.digest import cached_digests
 from gprm_jax.model.io.folders import MODEL_MARKER, locate
 from gprm_jax.model.io.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftAdapter
 from gprm_jax.model.io.safetensors import (
@@ -23,32 +22,31 @@ from gprm_jax.model.io.safetensors import (
     SINGLE_FILE,
     SafetensorsReader,
     has_whole_weights,
+    weight_files,
 )
 from gprm_jax.model.lora import merge
 from gprm_jax.model.memory import require_room
 from gprm_jax.model.sharding import automatic, compute_dtype, decoding_mesh, relabel
 from gprm_jax.model.tokenizer import ChatTokenizer, has_tokenizer
 from gprm_jax.model.weights import HEAD, Weights, adapter_specs, weight_specs
-from gprm_jax.storage import checkpoints
+from gprm_jax.storage import checkpoints, migrate
 from gprm_jax.storage.files import (
     Path,
     PathLike,
     as_path,
     copy_file,
     entries,
-    file_digest,
+    file_version,
     is_remote,
     publishing,
     read_json,
     read_versioned,
     remove,
-    sampled_bytes,
     to_json,
     versioned_json,
     write_versioned,
 )
-from gprm_jax.storage.fingerprint import Fingerprint, matches
-from gprm_jax.storage.hub import asking_hub, is_hub_id
+from gprm_jax.storage.hub import HubModel, is_hub_id
 from gprm_jax.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -67,17 +65,10 @@ _VOCABULARY = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_BEHAVIOUR = ("config.json", "generation_config.json", *_VOCABULARY)  # these shape its outputs
 # The small files that are copied along with the weights.
-ASSETS = (
-    "config.json",
-    "generation_config.json",
-    *_VOCABULARY,
-    PROTOCOL_FILE,
-    THRESHOLD_FILE,
-    *_PAPERWORK,
-)
+ASSETS = (*_BEHAVIOUR, PROTOCOL_FILE, THRESHOLD_FILE, *_PAPERWORK)
 _MOST_ADAPTERS = 8  # the longest chain of PEFT adapters, each the base of the next
-_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-*.safetensors")
 
 
 class FittedThreshold(NamedTuple):
@@ -97,13 +88,18 @@ class StoredModel:
     def __init__(self, name: PathLike, adapters_above: int = 0) -> None:
         self.name = os.fspath(name)
         self.checkpoint: Path | None = None
-        self._home: Path | None = None  # the model's own folder, or None for a hub model
+        self.home: Path | None = None  # the model's own folder, or None for a hub model
+        self._hub: HubModel | None = None
         if (path := as_path(name)).exists():
-            self._home, self.checkpoint = locate(path)
-        self.folder = self._fetch((*ASSETS, ADAPTER_CONFIG))
-        self._peft_base = self._open_peft_base(adapters_above) if self._is_peft() else None
-        if self._peft_base:
-            self.folder = _combined_assets(self.folder, self._peft_base)
+            self.home, self.checkpoint = locate(path)
+        elif is_hub_id(self.name):
+            self._hub = HubModel(self.name, ("config.json", ADAPTER_CONFIG))
+        else:
+            raise InputError(f"The model {self.name} does not exist.")
+        self.folder = self.own_folder = self._fetch((*ASSETS, ADAPTER_CONFIG, MODEL_MARKER))
+        self.peft_base = self._open_peft_base(adapters_above) if self._is_peft() else None
+        if self.peft_base:
+            self.folder = _combined_assets(self.folder, self.peft_base)
         if self.checkpoint:
             read_versioned(self.folder / MODEL_MARKER)  # refuses a newer format
         self.hf_config = read_json(self.folder / "config.json")
@@ -133,18 +129,18 @@ class StoredModel:
         """Metadata that the config lacks, such as the base model and the dtype to export in."""
         if self.checkpoint:
             return read_versioned(self.folder / MODEL_MARKER)
-        if self._peft_base:
-            inherited = self._peft_base.notes.items()
+        if self.peft_base:
+            inherited = self.peft_base.notes.items()
             return {k: v for k, v in inherited if k in ("repeats_tied_head", "export_dtype")}
         return {"repeats_tied_head": self._safetensors.repeats_tied_head}
 
     @property
     def base_model(self) -> str | None:
         """The hub id of this model, or else of the model that it was made from, if known."""
-        if self._home is None:
+        if self.home is None:
             return self.name
-        if self._peft_base:
-            return self._peft_base.base_model
+        if self.peft_base:
+            return self.peft_base.base_model
         notes = self.notes if self.checkpoint else {}
         start = notes.get("started_from") or ""  # a hub id, or only the name of a folder
         return notes.get("base_model") or (start if "/" in start else None)
@@ -152,8 +148,8 @@ class StoredModel:
     @property
     def locations(self) -> list[Path]:
         """The folders that this model's weights are read from."""
-        below = self._peft_base.locations if self._peft_base else []
-        return [self.checkpoint or self._home or self.folder, *below]
+        below = self.peft_base.locations if self.peft_base else []
+        return [self.checkpoint or self.home or self.folder, *below]
 
     def assets(self) -> dict[str, bytes]:
         """Return the contents of the model's small files, such as its config and tokenizer.
@@ -166,6 +162,11 @@ class StoredModel:
             files[PROTOCOL_FILE] = to_json(protocol).encode()
             files[THRESHOLD_FILE] = versioned_json(fitted._asdict()).encode()
         return files
+
+    def own_file(self, name: str) -> Path | None:
+        """Return the file `name` in the model's own folder or repository, if it has one."""
+        file = (self.home or self._fetch([name])) / name
+        return file if file.exists() else None
 
     def fitted_threshold(self) -> FittedThreshold | None:
         """Return the threshold that was fitted to these weights, in a run or before an export."""
@@ -191,32 +192,50 @@ class StoredModel:
     @property
     def short_name(self) -> str:
         """The hub id or the folder's own name, for a model card, which should not reveal paths."""
-        return as_path(self.name).name if self._home else self.name
+        return as_path(self.name).name if self.home else self.name
 
     def reference(self) -> dict[str, str]:
         """Return the location and fingerprint by which these exact weights can be found again."""
-        name = str(self.checkpoint or self._home or self.name)
-        return {"name": name, "weights": self._weights_fingerprint}
+        name = str(self.checkpoint or self.home or self.name)
+        return {"name": name, "weights": self.weights_fingerprint}
 
-    def fingerprint(self) -> Fingerprint:
-        """Return a hash that identifies the model, computed without reading all its weights."""
-        files = [content for name, content in self._files().items() if name not in _PAPERWORK]
-        weights = self._weights_fingerprint
-        return Fingerprint.of(
-            _hash(*files, weights.encode()), _hash(*files, weights.former.encode())
-        )
+    def fingerprint(self) -> str:
+        """Return a hash of the config, the tokenizer and every weight, wherever they are stored."""
+        files = self._files()
+        parts = [_hash(name.encode(), files[name]) for name in _BEHAVIOUR if name in files]
+        below = [self._base.weights_fingerprint] if self.lora else []
+        return _hash(json.dumps([parts, self.weights_fingerprint, below]).encode())
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        """A hash of every byte of the weights, without the config and the tokenizer."""
+        if self.checkpoint:
+            arrays = checkpoints.describe(self.checkpoint)["weights"]
+            adaptation = [self.notes["lora"], self.notes["base"]["weights"]] if self.lora else None
+            digests = [checkpoints.weight_digests(self.checkpoint), adaptation]
+            return _hash(json.dumps(arrays).encode(), json.dumps(digests).encode())
+        parts: list[Any] = cached_digests(self.weight_files, lambda: self._weights_folder)
+        if self.peft_base:
+            parts += [self.peft.lora.rank, self.peft.lora.alpha, self.peft_base.weights_fingerprint]
+        return _hash(json.dumps(parts).encode())
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, in a bucket if the model is in one. An Orbax folder has none."""
+        folder = self.home or self._weights_folder
+        return [folder / ADAPTER_WEIGHTS] if self.peft_base else weight_files(folder)
 
     def read_weights(self, mesh: Mesh, dtype: str | None = None) -> Weights:
         """Return stacked weights on `mesh`, in `dtype` or as stored, with any adapter merged in."""
         require_room(self.name, self.config, mesh, dtype)
-        if self._peft_base:
-            adapter = self._peft.read(self.config, mesh)
-            return merge(self._peft_base.read_weights(mesh), adapter, self._peft.lora, dtype)
+        if self.peft_base:
+            adapter = PeftAdapter(self._weights_folder, self.name).read(self.config, mesh)
+            return merge(self.peft_base.read_weights(mesh), adapter, self.peft.lora, dtype)
         if not self.checkpoint:
             return self._safetensors.read(mesh, dtype)
         weights = self.read_trained(mesh)
         if lora := self.lora:
-            return merge(self._base().read_weights(mesh), weights, lora, dtype)
+            return merge(self._base.read_weights(mesh), weights, lora, dtype)
         for name in weights if dtype else ():  # one by one, so that each stored array is freed
             weights[name] = weights[name].astype(dtype)
         return weights
@@ -242,29 +261,30 @@ class StoredModel:
     @property
     def _threshold_record(self) -> Path:
         """The file for a checkpoint's threshold, named so that no other weights can find it."""
-        assert self._home and self.checkpoint
-        return self._home / "thresholds" / f"{self._weights_fingerprint[:16]}.json"
+        assert self.home and self.checkpoint
+        return self.home / "thresholds" / f"{self.weights_fingerprint[:16]}.json"
 
+    @cached_property
     def _base(self) -> "StoredModel":
         """Open the base model of a LoRA checkpoint, and check that its weights have not changed."""
         wanted = self.notes["base"]
         try:
             base = StoredModel(wanted["name"])
-            if not matches(wanted["weights"], base.reference()["weights"]):
+            if migrate.weights_fingerprint(wanted["weights"], base) != base.weights_fingerprint:
                 raise InputError(f"The weights of {wanted['name']} have changed.")
         except Unavailable:
             raise
         except InputError as error:
             raise InputError(
                 f"{self.name} is a LoRA adapter and needs its base model. {error} If the base has "
-                f"moved, correct its name in {self._home}/{MODEL_MARKER}."
+                f"moved, correct its name in {self.home}/{MODEL_MARKER}."
             ) from None
         return base
 
     def _is_peft(self) -> bool:
         if self.checkpoint or not (self.folder / ADAPTER_CONFIG).exists():
             return False
-        if (self.folder / "config.json").exists() and has_whole_weights(self._fetch(_WEIGHT_FILES)):
+        if (self.folder / "config.json").exists() and has_whole_weights(self._fetch_weights()):
             log.warning(
                 f"{self.name} holds a whole model and an adapter. The adapter is not applied."
             )
@@ -272,7 +292,7 @@ class StoredModel:
         return True
 
     def _open_peft_base(self, adapters_above: int) -> "StoredModel":
-        name = PeftAdapter(self.folder, self.name).base_name
+        name = self.peft.base_name
         if adapters_above == _MOST_ADAPTERS:
             raise InputError(f"{self.name} is its own base, or one of a long chain of adapters.")
         try:
@@ -286,42 +306,41 @@ class StoredModel:
             ) from None
 
     @cached_property
-    def _peft(self) -> PeftAdapter:
-        return PeftAdapter(self._fetch((ADAPTER_CONFIG, ADAPTER_WEIGHTS)), self.name)
-
-    @cached_property
-    def _weights_fingerprint(self) -> Fingerprint:
-        """A hash of every tensor. The former hash covered only what is called `shared` here."""
-        if self.checkpoint:
-            shared = [json.dumps(checkpoints.describe(self.checkpoint)["weights"]).encode()]
-            adaptation = [self.notes["lora"], self.notes["base"]["weights"]] if self.lora else None
-            added = json.dumps([checkpoints.weight_digests(self.checkpoint), adaptation]).encode()
-        elif self._peft_base:
-            base = self._peft_base._weights_fingerprint
-            adapter = file_digest(self._peft.folder / ADAPTER_WEIGHTS)
-            shared = [base.former.encode(), str(self._peft.lora).encode(), adapter.encode()]
-            added = base.encode()
-        else:
-            folder = self._home or self._safetensors.folder
-            shared = [sampled_bytes(file) for file in sorted(folder.glob("model*.safetensors"))]
-            added = tensors_digest(folder)
-        return Fingerprint.of(_hash(*shared, added), _hash(*shared))
+    def peft(self) -> PeftAdapter:
+        """The settings of a PEFT adapter, which only a model with a `peft_base` has."""
+        return PeftAdapter(self.own_folder, self.name)
 
     @cached_property
     def _safetensors(self) -> SafetensorsReader:
-        return SafetensorsReader(self._fetch(_WEIGHT_FILES), self.config)
+        return SafetensorsReader(self._weights_folder, self.config)
 
-    def _fetch(self, patterns: tuple[str, ...]) -> Path:
-        """Return a local folder with the files matching `patterns`, downloading them if needed."""
-        if self._home is None:
-            return _download(self.name, patterns)
-        if not is_remote(self._home):
-            return self._home
-        wanted = (*patterns, MODEL_MARKER)
-        files = [f for f in entries(self._home) if any(fnmatch(f.name, each) for each in wanted)]
+    @cached_property
+    def _weights_folder(self) -> Path:
+        """A local folder with the safetensors files of the model, or of the PEFT adapter alone."""
+        if self.peft_base:
+            folder = self._fetch((ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+            is_complete = (folder / ADAPTER_WEIGHTS).exists()
+        else:
+            is_complete = has_whole_weights(folder := self._fetch_weights())
+        if self._hub and self._hub.failure and not is_complete:
+            raise self._hub.failure
+        return folder
+
+    def _fetch_weights(self) -> Path:
+        folder = self.home or self._fetch((SINGLE_FILE, INDEX_FILE))
+        files = weight_files(folder) if (folder / INDEX_FILE).exists() else [folder / SINGLE_FILE]
+        return self._fetch((INDEX_FILE, *(file.name for file in files)))
+
+    def _fetch(self, names: Collection[str]) -> Path:
+        """Return a local folder with those of the files `names` that the model has."""
+        if self._hub:
+            return self._hub.fetch(names)
+        assert self.home
+        if not is_remote(self.home):
+            return self.home
+        files = [file for file in entries(self.home) if file.name in names]
         # Reuse the local copy while the files are unchanged: with LoRA, every stage reads the base.
-        state = [(str(file), stat.length, stat.mtime) for file in files for stat in [file.stat()]]
-        local = Path(scratch_folder()) / hashlib.sha256(json.dumps(state).encode()).hexdigest()
+        local = Path(scratch_folder()) / _hash(json.dumps(list(map(file_version, files))).encode())
         if not local.exists():
             with publishing(local, MODEL_MARKER) as draft:
                 for file in files:
@@ -376,10 +395,3 @@ def _combined_assets(adapter: Path, base: StoredModel) -> Path:
         if name != "README.md":  # neither model card describes the merged model
             (folder / name).write_bytes(content)
     return folder
-
-
-def _download(name: str, patterns: tuple[str, ...]) -> Path:
-    if not is_hub_id(name):
-        raise InputError(f"The model {name} does not exist.")
-    with asking_hub(name):
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
