@@ -68,7 +68,7 @@ def read_with_rows(
         try:
             fields = source.columns.renamed(row.fields())
             name = name if fields.get("id") is None else str(fields["id"])
-            doubts = [row.doubt, _as_note(refusal_for(fields)), warning_for(fields)]
+            doubts = [_as_note(refusal_for(fields)), warning_for(fields)]
             traces = layout(fields, name)
         except Dropped as reason:
             funnel.dropped[str(reason)] += 1

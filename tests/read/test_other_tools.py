@@ -6,10 +6,9 @@ import pytest
 from support import CASES, error_of, gprm, read_lines, write_lines
 
 from gprm_jax import InputError, Trace
-from gprm_jax.read.files import csv
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.readers import BadRow, read_rows, read_traces
+from gprm_jax.read.readers import read_rows, read_traces
 from gprm_jax.text.splitting import Splitting
 
 PEARS = "A crate holds 6 rows of 7 pears. 5 are thrown out. How many are left?"
@@ -382,69 +381,9 @@ def test_inline_labels_are_told_from_a_steps_own_signs(read):
         read(row | {"label": "+ -"})
 
 
-def test_a_stray_quote_costs_only_its_own_row(convert):
-    assert [(row["problem"], row["steps"]) for row in convert("stray-quote.csv", status=1)] == [
-        ("P2", ["First, add.", "Then, subtract.", "So, 4."]),
-        ("P3", ["ok"]),
-    ]
-
-
-def table(folder, lines):
-    (folder / "f.csv").write_text("\n".join(["problem,solution", *lines, ""]))
-    return Source(folder / "f.csv")
-
-
-@pytest.mark.parametrize("bad", ['"a 5" pipe"', '"Hi" he said', '"say "hi"\nthen, go\nend"'])
-def test_bad_quotes_are_found_in_linear_time_and_swallow_nothing(tmp_path, monkeypatch, bad):
-    looks, lines_of = [], csv._Lines.__iter__
-
-    def counted(lines):
-        for line in lines_of(lines):
-            looks.append(line)
-            yield line
-
-    monkeypatch.setattr(csv._Lines, "__iter__", counted)
-    lines = [f"P{n},{'ok' if n % 10 else bad}" for n in range(1000)]
-    rows = list(read_rows(table(tmp_path, lines)))
-    assert [None if isinstance(row, BadRow) else row.problem for row in rows] == [
-        f"P{n}" if n % 10 else None for n in range(1000)
-    ]
-    assert len(looks) < 8 * len(lines)
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        ['P1,"First, add.', "Then, subtract.", "P2,ok"],
-        ['P1,"Points', "1,2", 'P2,"a', 'b"'],
-        ['P1,"a "b" c', "P2,ok", 'P3,5"'],
-        ['P1,"open', *["P2,ok"] * 50, 'P3,5"'],
-        ['P1,"open', *["P2, ok"] * 50, 'P3,5"', "P4, ok"],
-        ['P1,"open', *["P2,ok"] * 25, "P2", "P2,a,b", *["P2,ok"] * 25, 'P3,5"'],
-    ],
-)
-def test_a_table_is_refused_where_a_bad_rows_end_is_unknown(tmp_path, lines):
-    with pytest.raises(InputError, match="line 2: a quote is not closed"):
-        list(read_rows(table(tmp_path, lines)))
-
-
-def test_a_small_table_in_a_cell_is_read_with_a_warning(tmp_path, said):
-    [trace] = read_traces(table(tmp_path, ['"Fit a line:', "1,2", '3,4",ok']))
-    assert trace.problem == "Fit a line:\n1,2\n3,4" and "stray quote" in said()
-
-
-@pytest.mark.parametrize(
-    ("lines", "warns"),
-    [
-        (['P1,"open', 'P2,it is 5"'], True),
-        (['P1,"Points', *(f"{n},{n * n}" for n in range(12)), '12,144"'], True),
-        (['P1,"Ages', *["Ann,30"] * 12, 'So 30."'], True),
-        (['P1,"Add.', *["Then, add."] * 12, 'So, 4."'], False),
-    ],
-)
-def test_a_cell_that_may_be_meant_is_read_whole(tmp_path, said, lines, warns):
-    [trace] = read_traces(table(tmp_path, lines))
-    assert len(trace.steps) == len(lines) and ("stray quote" in said()) == warns
+def test_a_stray_quote_is_refused_at_its_line(tmp_path):
+    command = ["data", "convert", CASES / "stray-quote.csv", "--out", tmp_path / "o.jsonl"]
+    assert "line 2: a quote is not closed" in error_of(*command)
 
 
 def test_several_files_globs_and_nested_folders(tmp_path, said):

@@ -122,9 +122,7 @@ def test_layouts(tmp_path, row):
     ("line", "cause"),
     [
         (b"Add 1,000,It is 1001,", "needs quotes"),
-        (b'p,"a "big" one\nthen 1,000 more\nso x, y",', "goes on to line 6"),
         (b"p,['\\frac 1 2'],", "faulty quotes or backslashes"),
-        (b'p,"never closed,', "quote is not closed"),
         ("é,a,".encode("cp1252"), "not UTF-8"),
         (b"p,,", "'steps' is empty"),
         (b"p,a,maybe", "'maybe' is none of"),

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import random
 from collections import Counter
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow.parquet
 import pytest
 import tensorflow_datasets as tfds
 from fake_endpoint import serving
+from fake_gcs import ROOT, isolated
 from support import error_of, gprm, read_lines, shared, write_lines
 
 from gprm_jax import InputError, Trace
@@ -18,8 +18,6 @@ from gprm_jax.data.datasets import Dataset
 from gprm_jax.data.overlap import Overlap
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Dropped, Funnel
-from gprm_jax.read.files import formats
-from gprm_jax.read.files import json as json_rows
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import traces_in
 from gprm_jax.read.readers import read_traces
@@ -54,15 +52,6 @@ def test_every_format_gives_the_same_traces_and_a_cut_file_an_error(tmp_path, fo
         list(read_traces(Source(file)))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, seed):
-    rng = random.Random(seed)
-    values = rng.choices([12345, '],\\"', {"a": [{}, "}"]}, [], None, {"b": "x" * 50}], k=30)
-    (tmp_path / "f").write_text(json.dumps(values, indent=rng.choice([None, 1])))
-    monkeypatch.setattr(json_rows, "_BLOCK", rng.randrange(1, 40))
-    assert [row.value for row in formats.file_rows(as_path(tmp_path / "f"))] == values
-
-
 def test_a_folder_is_its_data_files_in_order_without_subfolders(tmp_path):
     (tmp_path / "debug").mkdir()
     for name, rows in [("b.jsonl", STEPWISE[1:]), ("a.json", STEPWISE[:1]), ("debug/c.json", [1])]:
@@ -70,6 +59,26 @@ def test_a_folder_is_its_data_files_in_order_without_subfolders(tmp_path):
     (tmp_path / "README.md").write_text("no data")
     assert list(read_traces(Source(tmp_path))) == EXPECTED
     assert list(read_traces(Source(f"{tmp_path}:a*"))) == EXPECTED[:1]
+
+
+def test_a_folder_may_be_a_link_or_be_named_like_a_file_or_a_pattern(tmp_path):
+    (runs := tmp_path / "runs[1]").mkdir()
+    for folder, rows in [(runs / "a.jsonl", STEPWISE[:1]), (tmp_path / "far", STEPWISE[1:])]:
+        (folder / "out.jsonl.work").mkdir(parents=True)
+        write_lines(folder / "out.jsonl", rows)
+        write_lines(folder / "out.jsonl.work/cache.jsonl", [1])
+    (runs / "b").symlink_to(tmp_path / "far")
+    for pattern in ("", ":**", ":*/out.jsonl"):
+        assert list(read_traces(Source(f"{runs}{pattern}"))) == EXPECTED
+
+
+@isolated
+def test_a_folder_in_a_bucket_is_read_like_a_local_one(gcs, tmp_path):
+    for name, rows in [("a/x", STEPWISE[:1]), ("a/debug/y", STEPWISE), ("b/c/z", STEPWISE[1:])]:
+        gcs.put(f"data/{name}.jsonl", save(tmp_path / "f", rows, "lines gzip").read_bytes())
+    gcs.put("table.parquet", save(tmp_path / "f", STEPWISE, "parquet").read_bytes())
+    for name in ("data", "data/**/[xz].jsonl", "table.parquet", "*.parquet"):
+        assert list(read_traces(Source(f"{ROOT}/{name}"))) == EXPECTED
 
 
 def test_a_users_own_tfds_dataset_feeds_a_stage(tmp_path):

@@ -1,137 +1,128 @@
 """Reading the rows of a CSV or TSV file, as saved by a spreadsheet or written by hand."""
 
 import csv
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple, TextIO
 
 from gprm_jax.errors import InputError
-from gprm_jax.read.files.json import bounded_lines
-from gprm_jax.read.files.quotes import bad_row_length, rows_within
-from gprm_jax.read.files.row import MOST_CHARACTERS, Row, fault_in
+from gprm_jax.read.files.row import MOST_CHARACTERS, TOO_LARGE, Row, bounded_lines, encoding_error
 
-_DELIMITERS = ",\t;|"
-_HEADER_WITHIN = 30  # rows
-_ROWS_IN_A_CELL = "quoted cells whose lines look like rows of the table: check for a stray quote"
-_BAD_QUOTE = 'a quote is not closed, or one inside a cell is not written "".'
-
-# The line on which a CSV record starts, and either its cells or the error in it.
-Record = tuple[int, list[str] | InputError]
+_SEPARATORS = ",\t;|"
+_HEADER_WITHIN = 30  # lines that are not blank
+_LONGEST_HEADER = 2**16  # characters
+# Where a file has cells of several lines, a few such lines may look like rows by chance.
+_ROWS_BY_CHANCE = 10
 
 
-class _LostPlace(InputError):
-    """The error in a row whose end is unknown, so that no row below it can be trusted."""
+class _Header(NamedTuple):
+    line: int  # the number of its last line
+    names: list[str]
+    separator: str
+    is_spaced: bool  # whether a space follows the separator
 
 
 def csv_rows(text: TextIO, name: str, is_known: Callable[[str], bool]) -> Iterator[Row]:
-    """Yield the rows below the header, detecting both the header and the delimiter.
+    """Yield the rows below the header, which is found by the column names that pass `is_known`.
 
-    The header is the row near the top with the most column names that pass `is_known`. Names beyond
-    the second do not count, and the earlier row wins a tie. A row with a bad quote is an error of
-    its own if its end is clear. Otherwise the file is refused with an InputError.
+    An unbalanced quote can merge rows, so it raises an InputError that names the line.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    header_line, header, delimiter = _find_header(text, name, is_known)
-    is_spaced = _is_spaced(text, delimiter)
-    for line, cells in _records(text, delimiter, len(header)):
-        place = f"{name}, line {line}"
-        if line <= header_line or cells == header:
-            continue
-        if isinstance(cells, _LostPlace):
-            raise InputError(f"{place}: {cells}")
+    # Concatenated files have a byte order mark at the start of each part.
+    lines = (line.lstrip("\ufeff") for line in bounded_lines(text))
+    top = list(_top_lines(lines))
+    header = _find_header(top, name, is_known)
+    for place, cells in _records(chain(top[header.line :], lines), header, name):
         if isinstance(cells, InputError):
             yield Row(place, cells)
-            continue
-        # Two stray quotes make a well-formed cell of all the rows between them.
-        within = rows_within(cells, delimiter, len(header), is_spaced)
-        if within.are_swallowed:
-            raise InputError(
-                f"{place}: a quote is not closed until {within.lines:,} rows below. If they are "
-                "meant to be one cell, save the table as JSON Lines."
-            )
-        yield Row(place, _named(header, cells), _ROWS_IN_A_CELL if within.lines else "")
+        elif any(cells) and cells != header.names:
+            yield Row(place, encoding_error("".join(cells)) or _named(header.names, cells))
 
 
-def _is_spaced(text: TextIO, delimiter: str) -> bool:
-    """Return whether a space may follow the delimiter between cells, going by the first rows."""
-    text.seek(0)
-    with suppress(csv.Error):
-        for cells in islice(csv.reader(bounded_lines(text), delimiter=delimiter), _HEADER_WITHIN):
-            if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
-                return True
-    return delimiter == "\t"  # prose has no tabs
+def _top_lines(lines: Iterator[str]) -> Iterator[str]:
+    filled = 0
+    while filled < _HEADER_WITHIN and (line := next(lines, None)) is not None:
+        filled += bool(line.strip(f"{_SEPARATORS} \n"))
+        yield line
 
 
-def _find_header(
-    text: TextIO, name: str, is_known: Callable[[str], bool]
-) -> tuple[int, list[str], str]:
-    """Return the header's line number, its cells, and the file's delimiter."""
-    candidates = [
-        (line, cells, delimiter)
-        for delimiter in _DELIMITERS
-        for line, cells in islice(_records(text, delimiter), _HEADER_WITHIN)
-        if isinstance(cells, list)
-    ]
+def _find_header(top: Sequence[str], name: str, is_known: Callable[[str], bool]) -> _Header:
+    """Return the first row with two known names, or else with one, or else with several cells."""
+    candidates = []
+    for separator in _SEPARATORS:
+        lines = (line[:_LONGEST_HEADER] for line in top)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        for cells in reader:
+            if any(names := [cell.strip() for cell in cells]):
+                is_spaced = f"{separator} " in top[reader.line_num - 1]
+                candidates.append(_Header(reader.line_num, names, separator, is_spaced))
     if not candidates:
-        _, fault = next(_records(text, ","), (0, "there are no rows."))
-        raise InputError(f"{name}: {fault}")
+        raise InputError(f"{name}: there are no rows.")
 
-    def merit(candidate: tuple[int, list[str], str]) -> tuple[int, ...]:
-        line, cells, _ = candidate
-        return min(2, len(set(filter(is_known, cells)))), len(cells) > 1, -line, len(cells)
+    def merit(row: _Header) -> tuple[int, ...]:
+        known = len(set(filter(is_known, row.names)))
+        return min(2, known), len(row.names) > 1, -row.line, len(row.names)
 
-    line, header, delimiter = max(candidates, key=merit)
-    if repeated := [cell for cell in filter(is_known, header) if header.count(cell) > 1]:
-        raise InputError(f"{name}, line {line}: two columns are named {repeated[0]!r}.")
-    return line, header, delimiter
-
-
-def _records(text: TextIO, delimiter: str, width: int = 0) -> Iterator[Record]:
-    """Yield the file's records that are not blank. `width` is the header's, once that is known."""
-    text.seek(0)
-    lines = _Lines(text)
-    while True:
-        try:
-            reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-            cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error:
-            line, fault = lines.number, fault_in(next(iter(lines)))
-            length = 1 if fault else bad_row_length(lines, delimiter, width)
-            if length is None:
-                yield line, _LostPlace(f"{_BAD_QUOTE} Nothing shows where this row ends.")
-            else:
-                extent = f" The row goes on to line {line + length - 1}." if length > 1 else ""
-                yield line, fault or InputError(_BAD_QUOTE + extent)
-            lines.skip(length or 1)
-        else:
-            if any(cells):
-                yield lines.number, fault_in("".join(cells)) or cells
-            lines.skip(reader.line_num)
+    header = max(candidates, key=merit)
+    if error := encoding_error("".join(header.names)):
+        raise InputError(f"{name} is {error}")
+    if repeated := [n for n in filter(is_known, header.names) if header.names.count(n) > 1]:
+        raise InputError(f"{name}, line {header.line}: two columns are named {repeated[0]!r}.")
+    return header
 
 
-class _Lines:
-    """The lines of a file from the current record on, which can be iterated more than once."""
+def _records(
+    lines: Iterable[str], header: _Header, name: str
+) -> Iterator[tuple[str, list[str] | InputError]]:
+    """Yield each record's place, and its cells or the error that it is too large."""
+    size = 0  # of the current record
 
-    def __init__(self, text: TextIO) -> None:
-        self.number = 1  # of the first line
-        self._unread, self._ahead = bounded_lines(text), deque[str]()
+    def within_limit(line: str) -> str:
+        nonlocal size
+        size += len(line)
+        # Past the limit, the parser needs only to know whether a line opens or closes a quote.
+        return line if size <= MOST_CHARACTERS else '"' * (line.count('"') % 2) + "\n"
 
-    def __iter__(self) -> Iterator[str]:
-        yield from self._ahead
-        for line in self._unread:
-            # Concatenated files have a byte order mark at the start of each part.
-            self._ahead.append(line.lstrip("\ufeff"))
-            yield self._ahead[-1]
+    reader = csv.reader(
+        map(within_limit, lines), delimiter=header.separator, skipinitialspace=True, strict=True
+    )
+    place, most_rows = f"{name}, line {header.line + 1}", 1
+    try:
+        for cells in reader:
+            last_line = header.line + reader.line_num
+            if any("\n" in cell for cell in cells):
+                if _rows_merged_in(cells, header) > most_rows:
+                    raise InputError(
+                        f"{place}: a quote is not closed until line {last_line}, and these lines "
+                        "look like rows. If they are meant to be one, save the table as JSON Lines."
+                    )
+                most_rows = _ROWS_BY_CHANCE
+            is_too_large = size > MOST_CHARACTERS
+            yield place, InputError(TOO_LARGE) if is_too_large else [cell.strip() for cell in cells]
+            place, size = f"{name}, line {last_line + 1}", 0
+    except csv.Error:
+        raise InputError(
+            f'{place}: a quote is not closed, or one inside a quoted cell is not written "".'
+        ) from None
 
-    def skip(self, count: int) -> None:
-        """Move on by `count` lines, which must have been read."""
-        self.number += count
-        for _ in range(count):
-            self._ahead.popleft()
+
+def _rows_merged_in(cells: Sequence[str], header: _Header) -> int:
+    """Count the rows that two stray quotes seem to have merged into this one record.
+
+    They seem to if, without the quotes, its first line, its last line and most of its lines would
+    each be a row: words in a cell for every column, with separators spaced as in the header.
+    """
+    separator = header.separator
+
+    def is_row(line: str) -> bool:
+        parts = line.split(separator)
+        is_prose = f"{separator} " in line and not header.is_spaced
+        is_filled = sum(bool(part.strip()) for part in parts) > 1 and any(map(str.isalpha, line))
+        return len(parts) == len(header.names) and is_filled and not is_prose
+
+    unquoted = separator.join(c if "\n" in c else c.replace(separator, "") for c in cells)
+    rows = [is_row(line) for line in unquoted.split("\n") if line.strip()]
+    return sum(rows) if rows and rows[0] and rows[-1] and 2 * sum(rows) > len(rows) else 0
 
 
 def _named(header: Sequence[str], cells: Sequence[str]) -> dict[str, str | None] | InputError:

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import jmespath
@@ -12,10 +14,10 @@ from jmespath.exceptions import JMESPathError
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.cells import listed
 
-# The kinds of expression in which only the first part is looked up in the row itself.
-_CHAINS = ("subexpression", "index_expression", "projection", "pipe")
-# This matches one key of a dotted path, and captures it and any indices, as in "gpt-4[0]".
-_KEY = re.compile(r'([^"\[\]]+)((?:\[[^\]]*\])*)')
+# A name that is looked up in the row itself, as it follows no dot, or else a literal to pass over.
+_COLUMN = re.compile(r"""'[^']*'|`[^`]*`|\.(?:"[^"]*"|\w+)|"([^"]*)"|([A-Za-z_]\w*+)(?![(:])""")
+_BARE_KEY = re.compile(r'(^|\.)([^."\[\]*]+)')
+_MOST_SUGGESTED = 5
 
 
 def folded(name: str) -> str:
@@ -38,12 +40,9 @@ def value_at(path: str, row: dict[str, Any]) -> Any:
     }
     if not tops:
         dotted = [name for name in row if path.startswith((f"{name}.", f"{name}["))]
-        hint = f' In a path, write "{dotted[0]}" in double quotes.' if dotted else ""
-        raise InputError(f"there is no column {path!r}; the columns are {list(row)}.{hint}")
-    try:
-        value = jmespath.search(_as_jmespath(path), tops)
-    except (JMESPathError, TypeError) as error:
-        raise InputError(f"the path {path!r} cannot be followed: {error}") from None
+        hint = f' In a path, write "{dotted[0]}" in double quotes.' if dotted else rows_hint(row)
+        raise InputError(f"there is no column {path!r}; the columns are {list(row)[:20]}.{hint}")
+    value = _search(path, tops)
     if value is None and not _ends_at_null(_as_jmespath(path), tops):
         inside = {top: list(each)[:20] for top, each in tops.items() if isinstance(each, dict)}
         raise InputError(f"there is nothing at {path!r}" + (f", in {inside}." if inside else "."))
@@ -60,38 +59,57 @@ def values_beside(path: str, row: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def rows_at(path: str, holder: dict[str, Any]) -> list[Any]:
+    """Return the rows in the list, or the list of lists, that `path` selects in `holder`."""
+    found = holder[path] if path in holder else _search(path, holder)
+    if not isinstance(found, list):
+        raise InputError(f"--rows {path} selects no list.{rows_hint(holder)}")
+    return [row for each in found for row in (each if isinstance(each, list) else [each])]
+
+
+def rows_hint(holder: dict[str, Any]) -> str:
+    """Return a sentence that names --rows and where `holder` may keep rows, or "" if nowhere."""
+    paths = [f"--rows '{path}'" for path in islice(_paths_to_objects(holder), _MOST_SUGGESTED)]
+    return f" If the rows lie inside this object, give {' or '.join(paths)}." if paths else ""
+
+
+def _paths_to_objects(holder: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    def has_objects(value: Any) -> bool:
+        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+    values = [value for value in holder.values() if value != []]
+    if len(values) > 1 and all(isinstance(v, dict) or has_objects(v) for v in values):
+        yield f"{prefix}*"
+    for key, value in holder.items():
+        path = prefix + (key if key.isidentifier() and key.isascii() else json.dumps(key))
+        if has_objects(value):
+            yield path
+        elif isinstance(value, dict):
+            yield from _paths_to_objects(value, f"{path}.")
+
+
 @cache
 def columns_in(path: str) -> frozenset[str]:
-    """Return the names of the columns that a path starts from, or none if it is not a path."""
+    """Return the names of the columns that a path may start from."""
+    return frozenset(filter(None, map("".join, _COLUMN.findall(_as_jmespath(path)))))
 
-    def starts(node: Any) -> set[str]:
-        if not isinstance(node, dict):  # the bounds of a slice
-            return set()
-        if node["type"] == "field":
-            return {node["value"]}
-        parts = node["children"][: 1 if node["type"].endswith(_CHAINS) else None]
-        return set().union(*map(starts, parts))
 
+def _search(path: str, row: dict[str, Any]) -> Any:
     try:
-        return frozenset(starts(jmespath.compile(_as_jmespath(path)).parsed))
-    except (JMESPathError, RecursionError):
-        return frozenset()
+        return jmespath.search(_as_jmespath(path), row)
+    except (JMESPathError, TypeError, RecursionError) as error:
+        raise InputError(f"the path {path!r} cannot be followed: {error}") from None
 
 
 @cache
 def _as_jmespath(path: str) -> str:
-    """Return a path in JMESPath's syntax, which does not allow `gpt-4.text` or `resps.0`."""
+    """Return `path` if it is a JMESPath, or else its keys quoted, as in `gpt-4.text` or `a.0`."""
     with suppress(JMESPathError, RecursionError):
         jmespath.compile(path)
         return path
-    spelled = ""
-    for part in path.split("."):
-        if not (key := _KEY.fullmatch(part)):
-            return path
-        name, indices = key.groups()
-        spelled += f"[{name}]" if spelled and name.isdecimal() else f".{json.dumps(name)}"
-        spelled += indices
-    return spelled.removeprefix(".")
+    return _BARE_KEY.sub(
+        lambda key: f"[{key[2]}]" if key[1] and key[2].isdecimal() else f'{key[1]}"{key[2]}"', path
+    )
 
 
 def _unpacked(cell: Any) -> Any:

@@ -1,16 +1,18 @@
 """Finding the files that a name stands for: a file, folder, glob, TFDS dataset or hub id."""
 
+import glob
+import hashlib
 import logging
 import operator
 import os
 import pathlib
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from functools import cache, cached_property
 
+import fsspec
 import huggingface_hub
 from fsspec.utils import glob_translate
 
@@ -21,7 +23,6 @@ from gprm_jax.storage.files import (
     PathLike,
     as_path,
     entries,
-    file_digest,
     is_remote,
     sampled_bytes,
 )
@@ -34,7 +35,7 @@ _DATA_FILE = re.compile(r"(?<!\.meta)\.(jsonl?|parquet|[ct]sv)(\.gz)?$", re.IGNO
 _TRAINING_FILE = re.compile(r"(^|[/_])train([-.][^/]*|/.*)$")
 _TFDS_MARKER = "dataset_info.json"
 _GLOB = re.compile(r"((?:[^*?\[]*/)?)([^/]*[*?\[].*)")  # a folder, and a pattern below it
-_DEEPEST = 16  # levels of subfolders
+_HIDDEN = re.compile(r"(^|/)\.|\.work/")  # including the data commands' own caches
 
 # Short names for public datasets, each with its hub repository and the files to read.
 ON_THE_HUB = {
@@ -56,8 +57,8 @@ class Place:
         self.name = where = os.fspath(name)
         self._which = ""
         if where == "-" or pathlib.Path(where).is_fifo():
-            where = _spooled(where)
-            self.name = f"standard input ({file_digest(Path(where))[:8]})"
+            where, digest = _spooled(where)
+            self.name = f"standard input ({digest[:8]})"
         if where in ON_THE_HUB and not os.path.exists(where):
             where = ON_THE_HUB[where]
         if (match := re.fullmatch(r"(.+?):(?!//)(.+)", where)) and not os.path.exists(where):
@@ -88,7 +89,7 @@ class Place:
         if not self.path.is_dir():
             return
         name = os.path.relpath(os.path.realpath(out), os.path.realpath(self.path))
-        if self._is_data(name) and self._selects(name) and ("/" not in name or self._is_nested):
+        if _is_data(name) and self._selects(name) and ("/" not in name or self._is_nested):
             raise InputError(f"--out would become part of the input folder, {self.path}.")
 
     def identity(self) -> list[bytes] | None:
@@ -118,33 +119,31 @@ class Place:
     @cached_property
     def _in_folder(self) -> list[str]:
         """The names of the folder's files to read, listed once so that every pass agrees."""
-        if not self._which:
-            return self._matching(list(self._topmost_data(self.path, _DEEPEST)))
-        depth = _DEEPEST if "**" in self._which else self._which.count("/")
-        names = list(_names_below(self.path, depth))
-        return self._matching(list(filter(self._selects, names)) if depth else names)
-
-    def _topmost_data(self, folder: Path, depth: int) -> Iterator[str]:
-        """Yield a folder's data files or, if it has none, those of its subfolders in the same way.
-
-        Beside a publisher's data files, subfolders tend to hold other things, such as predictions.
-        """
-        names, folders = list(filter(self._is_data, _names_below(folder, 0))), _subfolders(folder)
-        if names and folders:
-            log.info(
-                f"The subfolders of {folder} ({', '.join(f.name for f in folders[:8])}) are not "
-                f"read. To read them too, give '{self.name}:**'."
+        if self._which:
+            return self._matching(
+                _data_files(self.path, self._which) or _data_files(self.path, "*")
             )
-        yield from names
-        for below in folders if depth and not names else ():
-            yield from (f"{below.name}/{name}" for name in self._topmost_data(below, depth - 1))
+        # Beside a publisher's data files, subfolders tend to hold others, such as predictions.
+        names = _data_files(self.path, "**" if self._is_nested else "*")
+        folders = {pathlib.PurePath(name).parent for name in names}
+        topmost = [name for name in names if folders.isdisjoint(pathlib.PurePath(name).parents[1:])]
+        for folder in sorted({(self.path / name).parent for name in topmost}):
+            below = [
+                e.name for e in entries(folder) if not _HIDDEN.search(f"{e.name}/") and e.is_dir()
+            ]
+            if below:
+                log.info(
+                    f"The subfolders of {folder} ({', '.join(below[:8])}) are not read. "
+                    f"To read them too, give '{self.name}:**'."
+                )
+        return self._matching(topmost)
 
     @cached_property
     def _is_nested(self) -> bool:
         """Whether subfolders are read, as the pattern says or as the folder has no data itself."""
         if self._which:
             return "/" in self._which or "**" in self._which
-        return not any(map(self._is_data, _names_below(self.path, 0)))
+        return not _data_files(self.path, "*")
 
     def _selects(self, name: str) -> bool:
         """Return whether the pattern matches a path below the folder; only `**` spans folders."""
@@ -155,12 +154,8 @@ class Place:
         except ValueError as error:
             raise InputError(f"{self.name}: {error}.") from None
 
-    @staticmethod
-    def _is_data(name: str) -> bool:
-        return bool(_DATA_FILE.search(name)) and not name.startswith(".")
-
     def _matching(self, names: Sequence[str]) -> list[str]:
-        data = list(filter(self._is_data, names))
+        data = list(filter(_is_data, names))
         # A CSV or TSV file beside JSON or Parquet files is usually a copy of them, or statistics.
         if not self._which:
             data = [name for name in data if not re.search(r"(?i)sv(\.gz)?$", name)] or data
@@ -202,25 +197,31 @@ class Place:
             yield Row(f"{self.path.name}, record {number}", value)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    """Return a folder's subfolders, except hidden ones and the data commands' own caches."""
-    return [e for e in entries(folder) if not re.search(r"^\.|\.work$", e.name) and e.is_dir()]
+def _is_data(name: str) -> bool:
+    return bool(_DATA_FILE.search(name)) and not _HIDDEN.search(name)
 
 
-def _names_below(folder: Path, depth: int) -> Iterator[str]:
-    """Yield the relative path of each visible file, down to `depth` levels of subfolders."""
-    yield from (e.name for e in entries(folder) if not (e.name.startswith(".") or e.is_dir()))
-    for below in _subfolders(folder) if depth else ():
-        yield from (f"{below.name}/{name}" for name in _names_below(below, depth - 1))
+def _data_files(folder: Path, pattern: str) -> list[str]:
+    """Return the relative paths of the data files that match a glob pattern below `folder`."""
+    if is_remote(folder):
+        found = fsspec.filesystem("gcs").glob(f"{folder}/{pattern}", detail=True)
+        files = (f"gs://{name}" for name, about in found.items() if about["type"] == "file")
+        names = [file.removeprefix(f"{folder}/") for file in files]
+    else:  # fsspec would pass over a folder that is a symbolic link
+        matches = glob.glob(pattern, root_dir=folder, recursive=True)
+        names = [name for name in matches if not (folder / name).is_dir()]
+    return sorted(set(filter(_is_data, names)))
 
 
 @cache
-def _spooled(pipe: str) -> str:
-    """Copy a pipe to a temporary file, and return the file's path.
+def _spooled(pipe: str) -> tuple[str, str]:
+    """Copy a pipe to a temporary file, and return the file's path and SHA-256.
 
-    A pipe can be read only once, but the input is checked and counted before it is used.
+    A pipe can be read only once, but the input is fingerprinted before its rows are read.
     """
-    copy = os.path.join(tempfile.mkdtemp(dir=scratch_folder()), "input")
+    copy, digest = os.path.join(tempfile.mkdtemp(dir=scratch_folder()), "input"), hashlib.sha256()
     with open(os.dup(0) if pipe == "-" else pipe, "rb") as source, open(copy, "wb") as target:
-        shutil.copyfileobj(source, target)
-    return copy
+        while block := source.read(1 << 20):
+            digest.update(block)
+            target.write(block)
+    return copy, digest.hexdigest()

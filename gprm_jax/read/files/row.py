@@ -1,6 +1,7 @@
 """One row of a file, and the limits on its size and nesting."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
 
 from gprm_jax.errors import InputError
 from gprm_jax.text.trace import is_text
@@ -18,7 +19,6 @@ class Row(NamedTuple):
 
     place: str  # the file and position, for error messages
     value: Any  # the parsed row, or the InputError that says why it could not be read
-    doubt: str = ""  # a reason to think that the row is not what its writer meant
 
     def fields(self) -> dict[str, Any]:
         """Return the row as a dict, or raise InputError if it is unreadable or not an object."""
@@ -29,11 +29,19 @@ class Row(NamedTuple):
         return self.value
 
 
-def fault_in(text: str) -> InputError | None:
-    """Return the error in a row's raw text if it is too long or not UTF-8, or else None.
+def bounded_lines(text: TextIO) -> Iterator[str]:
+    """Yield the lines of `text`, cutting a line that is too long for a row just past the limit.
 
-    The text must have been decoded with `surrogateescape`, which keeps bad bytes as surrogates.
+    A cut line keeps an odd number of quotes if it had one, which shows where a CSV row ends.
     """
-    if len(text) > MOST_CHARACTERS:
-        return InputError(TOO_LARGE)
+    while line := text.readline(MOST_CHARACTERS + 1):
+        rest, lost_quotes = line, 0
+        while len(line) > MOST_CHARACTERS and rest and not rest.endswith("\n"):
+            rest = text.readline(MOST_CHARACTERS)
+            lost_quotes += rest.count('"')
+        yield line + '"' * (lost_quotes % 2)
+
+
+def encoding_error(text: str) -> InputError | None:
+    """Return an error if `text`, decoded with `surrogateescape`, had bytes that are not UTF-8."""
     return None if is_text(text) else InputError(NOT_UTF8)
