@@ -178,7 +178,7 @@ class Evaluation:
                 raise InputError("With an endpoint, --shard needs an --out that all shards share.")
             out = self._default_folder(job | choice.origin(), reuse)
             if not reuse:
-                log.info(f"The judgments of {name} go to {out}. To resume, give that as --out.")
+                log.info(f"{name} judges into {out}. An endpoint resumes only with --out.")
         self._claim(out, is_for_judgments=True)
         # All shards, and the job that gathers them, keep the context of the first one begun.
         origin = job | choice.origin(next(_judgment_files(out), None))
