@@ -79,6 +79,8 @@ def test_a_folder_in_a_bucket_is_read_like_a_local_one(gcs, tmp_path):
     gcs.put("table.parquet", save(tmp_path / "f", STEPWISE, "parquet").read_bytes())
     for name in ("data", "data/**/[xz].jsonl", "table.parquet", "*.parquet"):
         assert list(read_traces(Source(f"{ROOT}/{name}"))) == EXPECTED
+    with pytest.raises(InputError, match="entire path component"):
+        Source(f"{ROOT}/data/**.jsonl")
 
 
 def test_a_users_own_tfds_dataset_feeds_a_stage(tmp_path):

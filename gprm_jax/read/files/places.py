@@ -65,6 +65,10 @@ class Place:
             where, self._which = match.groups()
         elif (match := _GLOB.fullmatch(where)) and not os.path.exists(os.path.expanduser(where)):
             where, self._which = match[1] or ".", match[2]
+        try:
+            self._pattern = re.compile(glob_translate(self._which or "**"))
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}.") from None
         self.path, self._repository = as_path(where), None
         if not self.path.exists():
             if not is_hub_id(where) or _DATA_FILE.search(where):
@@ -89,7 +93,7 @@ class Place:
         if not self.path.is_dir():
             return
         name = os.path.relpath(os.path.realpath(out), os.path.realpath(self.path))
-        if _is_data(name) and self._selects(name) and ("/" not in name or self._is_nested):
+        if _is_data(name) and self._pattern.match(name) and ("/" not in name or self._is_nested):
             raise InputError(f"--out would become part of the input folder, {self.path}.")
 
     def identity(self) -> list[bytes] | None:
@@ -120,9 +124,9 @@ class Place:
     def _in_folder(self) -> list[str]:
         """The names of the folder's files to read, listed once so that every pass agrees."""
         if self._which:
-            return self._matching(
-                _data_files(self.path, self._which) or _data_files(self.path, "*")
-            )
+            # If nothing matches, the error lists what the folder does have.
+            names = _data_files(self.path, self._which) or _data_files(self.path, "*")
+            return self._matching(names)
         # Beside a publisher's data files, subfolders tend to hold others, such as predictions.
         names = _data_files(self.path, "**" if self._is_nested else "*")
         folders = {pathlib.PurePath(name).parent for name in names}
@@ -145,22 +149,13 @@ class Place:
             return "/" in self._which or "**" in self._which
         return not _data_files(self.path, "*")
 
-    def _selects(self, name: str) -> bool:
-        """Return whether the pattern matches a path below the folder; only `**` spans folders."""
-        if not self._which:
-            return True
-        try:
-            return bool(re.match(glob_translate(self._which), name))
-        except ValueError as error:
-            raise InputError(f"{self.name}: {error}.") from None
-
     def _matching(self, names: Sequence[str]) -> list[str]:
         data = list(filter(_is_data, names))
         # A CSV or TSV file beside JSON or Parquet files is usually a copy of them, or statistics.
         if not self._which:
             data = [name for name in data if not re.search(r"(?i)sv(\.gz)?$", name)] or data
         # On the hub, `*` also matches across folders.
-        found = (n for n in data if self._selects(n) or fnmatch(n, self._which))
+        found = (n for n in data if self._pattern.match(n) or fnmatch(n, self._which))
         if chosen := sorted(found):
             return chosen
         others = f" It has: {', '.join(data[:8])}." if data else ""
