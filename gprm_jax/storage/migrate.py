@@ -95,7 +95,7 @@ def upgrade_run(folder: Path, given: Mapping[str, Any], sets_threshold: bool) ->
         if not (folder / stage / "summary.json").exists():
             hashes[f"weights.{stage}"] = None
     outputs = [folder / "exported.json", folder / "report.json", *entries(folder / "evaluation")]
-    if any(each.exists() for each in outputs) and not entries(folder / "threshold"):
+    if any(each.exists() for each in outputs) and not (folder / "threshold/weights.json").exists():
         kept = record["recipe"]["protocol"]["threshold"]
         reason = "the model was finished by a version that fitted none"
         summary = {"value": kept, "unfitted": kept, "fitted": False, "reason": reason}
@@ -172,10 +172,7 @@ def _has_hashed_weights(origin: Any) -> bool:
 def _chunked(folder: Path) -> list[Any]:
     """Return the results in a folder's numbered chunks, which are in their items' order."""
     files = takewhile(lambda f: f.exists(), (folder / f"chunks/{n:05}.json" for n in count()))
-    results = [result for file in files for result in read_json(file)["results"]]
-    for step in (step for result in results for step in result.get("steps", ())):
-        step |= {"voted": None, "span": None} | step
-    return results
+    return [result for file in files for result in read_json(file)["results"]]
 
 
 def _stamped(lines: Path, stamp: str) -> Iterator[bytes]:

@@ -1,27 +1,27 @@
-"""What a release stored opens and resumes. `write_released.py` made the files."""
+"""The runs and results that each release stored open and resume. `write_released.py` made them."""
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 from support import gprm, read_lines
 
-from gprm_jax.pipeline.run.folder import RunFolder
-from gprm_jax.pipeline.run.run import Run
-from gprm_jax.recipe import load_recipe
-from gprm_jax.storage.files import as_path
-from promises.write_released import LORA
+from gprm_jax.model.io.stored import StoredModel
+from promises.write_released import COMMANDS, LORA, unpack
+
+ARCHIVES = [file.name.split(".")[0] for file in sorted(Path(__file__).parent.glob("runs_*.tar.xz"))]
+latest_only = pytest.mark.parametrize("released", ["runs_d74a070"], indirect=True)
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("runs_*.tar.xz")), ids=lambda p: p.name)
+@pytest.fixture(params=ARCHIVES)
 def released(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    unpack(request.param)
+    return request.param
 
 
 def weights_in(folder):
@@ -34,6 +34,19 @@ def assert_close(ours, theirs, tolerance):
         np.testing.assert_allclose(ours[name], theirs[name], atol=tolerance, rtol=0, err_msg=name)
 
 
+def cut_to(ours, theirs):
+    """Leave out the keys that a report has gained since `theirs` was written."""
+    if isinstance(theirs, dict):
+        return {key: cut_to(ours[key], value) for key, value in theirs.items()}
+    if isinstance(theirs, list):
+        return [cut_to(*pair) for pair in zip(ours, theirs, strict=True)]
+    return ours
+
+
+def state_of(*folders):
+    return {file: file.stat().st_mtime_ns for each in folders for file in Path(each).rglob("*")}
+
+
 def test_a_finished_run_gives_its_report_and_its_export_again(released):
     before, weights = (
         json.loads(Path("finished/report.json").read_text()),
@@ -42,9 +55,10 @@ def test_a_finished_run_gives_its_report_and_its_export_again(released):
     shutil.rmtree("finished/hf")
     report = json.loads(gprm("run", "recipe.yaml", "--json", "--out", "finished").stdout)
     for part in ("data", "sft", "mining", "grpo", "evaluation", "final"):
-        assert report[part] == before[part]
+        assert cut_to(report[part], before[part]) == before[part]
     assert_close(weights_in("finished/hf"), weights, 0)
     assert f"| {before['final']['f1']:.1f} |" in Path("finished/hf/README.md").read_text()
+    assert report["threshold"]["value"] == 0.5 and not Path("finished/superseded").exists()
 
 
 def test_a_run_stopped_in_sft_goes_on_as_the_release_did(released):
@@ -58,29 +72,59 @@ def test_a_run_stopped_in_sft_goes_on_as_the_release_did(released):
         assert [row[name] for row in ours[:60]] == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_lora_run_opens_on_its_base(released):
-    gprm("run", "recipe.yaml", *LORA, "--out", "lora")
-    gprm("export", "lora", "merged")
-    assert_close(weights_in("merged"), weights_in("lora/hf"), 1e-6)
+def test_stages_that_were_stopped_keep_their_chunks(released):
+    before = json.loads(Path("finished/report.json").read_text())
+    for name in ("mining/summary.json", "evaluation/summary.json", "report.json"):
+        Path("finished", name).unlink()
+    done = gprm("run", "recipe.yaml", "--json", "--out", "finished")
+    for stage in ("mining", "evaluation/untrained", "evaluation/sft", "evaluation/grpo"):
+        theirs = json.loads(Path("finished", stage, "chunks/00000.json").read_text())["results"]
+        assert cut_to(read_lines(f"finished/{stage}/results.jsonl"), theirs) == theirs
+        assert f"{stage}/results.jsonl already holds {len(theirs)} results" in done.stderr
+    assert json.loads(done.stdout)["final"]["f1"] == before["final"]["f1"]
+
+
+def test_a_stopped_lora_run_goes_on_from_its_base(released):
+    shutil.rmtree("lora/hf")
+    for name in ("sft/summary.json", "exported.json", "report.json"):
+        Path("lora", name).unlink()
+    log = gprm("sft", "recipe.yaml", *LORA, "sft.steps=3", "--out", "lora").stderr
+    assert "Resuming after step 2" in log and StoredModel("lora").checkpoint.name == "3"
+
+
+def test_models_are_exported_without_a_write_to_their_folders(released):
+    before = state_of("finished", "lora")
+    for number, (model, run) in enumerate(
+        [("finished",) * 2, ("lora",) * 2, ("lora/adapter", "lora")]
+    ):
+        gprm("export", model, f"export-{number}")
+        assert_close(weights_in(f"export-{number}"), weights_in(f"{run}/hf"), 1e-6)
+    assert state_of("finished", "lora") == before
 
 
 def test_half_written_judgments_are_completed(released):
-    log = gprm("judge", "solutions.jsonl", "--model", "finished", "--out", "half.jsonl").stderr
-    assert "already holds 2 results" in log
+    before = state_of("finished")
+    gprm(*COMMANDS["half.jsonl"].split())
     ours, theirs = read_lines("half.jsonl"), read_lines("whole.jsonl")
-    assert ours[:2] == theirs[:2] and len(ours) == 4
+    if "input_hash" in theirs[0]:
+        assert cut_to(ours[:2], theirs[:2]) == theirs[:2]
+    else:  # nothing says which rows they are of
+        assert read_lines("half.jsonl.replaced") == theirs[:2]
     for our_row, their_row in zip(ours, theirs, strict=True):
         for our, their in zip(our_row["steps"], their_row["steps"], strict=True):
-            assert {key: our[key] for key in their} == pytest.approx(their, abs=1e-4)
+            assert cut_to(our, their) == pytest.approx(their, abs=1e-4)
+    assert state_of("finished") == before
 
 
-def test_data_that_is_prepared_again_is_warned_of_only_if_it_differs(released, capsys):
-    def prepare_again():
-        Path("stopped/data/summary.json").unlink()
-        Run(load_recipe("stopped/recipe.yaml"), RunFolder(as_path("stopped"))).begin()
-        return capsys.readouterr().err
-
-    assert "prepared again" not in prepare_again()
-    marker = Path("stopped/data/sft/gprm_data.json")
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"fingerprint": "other"}))
-    assert "prepared again" in prepare_again()
+@latest_only
+@pytest.mark.parametrize("results", list(COMMANDS))
+def test_a_local_models_results_resume(released, results):
+    done = gprm(*COMMANDS[results].split(), "--json")
+    assert "already holds 2 results" in done.stderr and not list(Path().rglob("*.replaced"))
+    assert (
+        len(max(Path().glob(results), key=lambda f: f.stat().st_size).read_text().splitlines()) == 4
+    )
+    if "parquet" in results:
+        assert pq.read_table("half.parquet").num_rows == 4
+    if "eval" in results:
+        assert json.loads(done.stdout)["usage"]["calls"] > 0

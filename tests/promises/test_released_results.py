@@ -1,86 +1,83 @@
-"""A release's results resume, also after edits. `write_released_results.py` made them."""
+"""An endpoint's results resume, also after edits. `write_released_results.py` made them."""
 
-import json
-import tarfile
 from pathlib import Path
 
 import pytest
 from fake_endpoint import scripted_teacher, serving
-from support import read_lines, write_lines
+from support import error_of, gprm, read_lines, write_lines
 
-from promises.write_released_results import INPUTS, run_command
+from promises.write_released import unpack
+from promises.write_released_results import COMMANDS
 
 RESULTS = {
     "traces": "judged/traces.jsonl",
+    "namesakes": "judged/namesakes.jsonl",
+    "texts": "judged/texts.jsonl",
     "benchmark": "runs/eval/*/judgments.jsonl",
     "problems": "runs/search/*.jsonl",
 }
-EDITS = {
-    "none": [0, 1, 2, 3],
-    "deleted": [0, 2, 3],
-    "duplicated": [0, 1, 1, 2, 3],
-    "reversed": [3, 2, 1, 0],
-    "resumed by count": [0, 2, 3, 3],
-}
 
 
-@pytest.fixture(scope="module")
-def server():
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with serving(scripted_teacher) as running:
         yield running
 
 
-@pytest.fixture(
-    autouse=True,
-    params=sorted(Path(__file__).parent.glob("results_4*.tar.xz")),
-    ids=lambda path: path.name,
-)
-def released(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-
-
-def made_again(out):
-    return [row["id"] for row in read_lines(out) if "input_hash" in row]
-
-
-@pytest.mark.parametrize(
-    ("name", "edit"),
-    [(name, edit) for name in ("traces", "benchmark") for edit in EDITS]
-    + [("problems", "resumed by count")],
-)
-def test_only_the_missing_result_is_made_again(server, name, edit):
+def resume(name, server):
+    """Run a command in the place where its results are, and return what it logged."""
     [out] = Path().glob(RESULTS[name])
-    theirs, kept = read_lines(out), EDITS[edit]
-    write_lines(out, [theirs[place] for place in kept])
-    run_command(name, server.url)
-    ours = read_lines(out)
-    assert list(Path().glob(RESULTS[name])) == [out]
-    assert [row["id"] for row in ours] == [row["id"] for row in theirs]
-    assert [ours[place] for place in kept] == [theirs[place] for place in kept]
-    assert made_again(out) == ([] if 1 in kept else [theirs[1]["id"]])
+    place = {"benchmark": ["--out", out.parent], "problems": ["--out", out]}.get(name, [])
+    return gprm(*COMMANDS[name].split(), server.url, *place).stderr
 
 
-def test_reordered_evaluation_data_keeps_its_judgments(server, capsys):
-    write_lines(Path("benchmark.jsonl"), INPUTS["benchmark"][::-1])
-    calls = len(server.bodies)
-    run_command("benchmark", server.url)
-    assert (json.loads(capsys.readouterr().out)["mean_f1"], len(server.bodies)) == (100, calls)
-
-
-@pytest.mark.parametrize(("kept", "again"), [([0, 1, 2, 3], 0), ([0, 1], 2), ([1, 2, 3], 4)])
-def test_rows_that_share_an_id_get_their_own_judgments(server, kept, again):
-    out = Path("judged/namesakes.jsonl")
+@pytest.mark.parametrize("name", RESULTS)
+def test_only_the_missing_result_is_made_again(server, name):
+    unpack("results_d74a070")
+    [out] = Path().glob(RESULTS[name])
     theirs = read_lines(out)
-    write_lines(out, [theirs[place] for place in kept])
-    run_command("namesakes", server.url)
-    assert [row["first_error"] for row in read_lines(out)] == [None, 1, None, 1]
-    assert len(made_again(out)) == again
+    write_lines(out, [theirs[0], *theirs[:1:-1], theirs[2]])  # moved, repeated and one deleted
+    assert f"already holds {len(theirs) - 1} results" in resume(name, server)
+    ours = read_lines(out)
+    assert [row["input_hash"] for row in ours] == [row["input_hash"] for row in theirs]
+    assert all(
+        our.items() >= their.items() for our, their in zip(ours[2:], theirs[2:], strict=True)
+    )
+    assert not Path(f"{out}.replaced").exists()
 
 
-def test_a_row_that_is_read_in_another_way_is_judged_again(server):
-    run_command("texts", server.url)
-    misread = ["emoji", "thought", "agent"]
-    assert made_again("judged/texts.jsonl") == misread
-    assert [row["id"] for row in read_lines("judged/texts.jsonl.replaced")] == misread
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_that_do_not_name_their_rows_are_set_aside_and_made_again(server, name):
+    unpack("results_4c3e2ce")
+    [out] = Path().glob(RESULTS[name])
+    theirs = read_lines(out)
+    assert "already holds 0 results" in resume(name, server)
+    assert read_lines(f"{out}.replaced") == theirs
+    assert [row["id"] for row in read_lines(out)] == [row["id"] for row in theirs]
+
+
+@pytest.mark.parametrize("name", ["benchmark", "problems"])
+def test_a_default_place_is_not_taken_for_an_endpoint_of_the_same_name(server, name):
+    unpack("results_d74a070")
+    assert "already holds" not in gprm(*COMMANDS[name].split(), server.url).stderr
+    assert server.bodies
+
+
+@pytest.mark.parametrize("release", ["4c3e2ce", "d74a070"])
+def test_results_of_a_model_with_another_name_are_refused(server, release):
+    unpack(f"results_{release}")
+    assert "another model" in error_of(*COMMANDS["traces"].split(), f"{server.url}#other")
+
+
+def test_no_reply_of_a_teacher_is_paid_for_again(server):
+    unpack("results_d74a070")
+    theirs = read_lines("data/twins.jsonl")
+    gprm(*COMMANDS["solutions"].split(), server.url)
+    assert read_lines("data/twins.jsonl") == theirs and not server.bodies
+
+
+def test_the_output_of_another_data_command_is_refused(server):
+    unpack("results_d74a070")
+    command = ["data", "convert", "solutions.jsonl", "--out", "data/twins.jsonl"]
+    assert "already exists" in error_of(*command)

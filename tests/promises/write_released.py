@@ -95,6 +95,12 @@ def pack(archive):
             packed.add(entry, filter=without_owner)
 
 
+def unpack(name):
+    """Unpack the archive of that name into the working folder."""
+    with tarfile.open(Path(__file__).parent / f"{name}.tar.xz") as packed:
+        packed.extractall(filter="data")
+
+
 def main():
     archive = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder:
