@@ -12,10 +12,9 @@ from gprm_jax.data.datasets import Record
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.forest import Example, Forest
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.model.weights import Weights
 from gprm_jax.train.learner import Learner, Metrics, PackedBatch
-from gprm_jax.train.programs import Arrays, MicroBatch
-from gprm_jax.train.settings import Loss, TrainSettings
+from gprm_jax.train.programs import Arrays, Loss, MicroBatch
+from gprm_jax.train.settings import TrainSettings
 
 
 class DpoSettings(TrainSettings):
@@ -27,7 +26,9 @@ class DpoSettings(TrainSettings):
     def loss(self) -> Loss:
         """DPO's surrogate loss, which needs a reference model."""
         # The model and the reference each make a forward pass to find the pairs' margins.
-        return Loss(dpo_surrogate, ("slope",), uses_reference=True, extra_forward_passes=2)
+        return Loss(
+            dpo_surrogate, "language", ("slope",), uses_reference=True, extra_forward_passes=2
+        )
 
 
 def dpo_surrogate(logprob_BT: jax.Array, entropy_BT: jax.Array, values: Arrays) -> Arrays:
@@ -51,7 +52,6 @@ class Dpo:
     protocol: Protocol
     tokenizer: ChatTokenizer
     beta: float
-    reference: Weights
 
     def prepare(self, records: Sequence[Record]) -> PackedBatch:
         """Pack each record's chosen and rejected answers, leaving out pairs that are too long."""
@@ -81,8 +81,8 @@ class Dpo:
         learner, is_answer = self.learner, forest.sequence >= 0
         batches, answer = learner.micro_batches(forest, {}), forest.sequence[is_answer]
         now, then = (
-            np.bincount(answer, learner.own_logprobs(weights, batches, forest)[is_answer])
-            for weights in (learner.weights, self.reference)
+            np.bincount(answer, learner.own_scores(weights, batches, forest)[is_answer])
+            for weights in (learner.weights, learner.reference)
         )
         chosen, rejected = (self.beta * (now - then)).reshape(-1, 2).T
         margin = chosen - rejected

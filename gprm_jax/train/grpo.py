@@ -18,13 +18,12 @@ from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.model.weights import Weights
 from gprm_jax.seeds import derive_seed
 from gprm_jax.text.trace import Trace, is_scorable
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.live_engine import live_engine
-from gprm_jax.train.programs import Arrays, MicroBatch
-from gprm_jax.train.settings import Loss, TrainSettings
+from gprm_jax.train.programs import Arrays, Loss, MicroBatch
+from gprm_jax.train.settings import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +101,7 @@ class GrpoSettings(TrainSettings):
             inputs.append("old")
         return Loss(
             GrpoLoss(self.clip, self.kl_weight),
+            "language",
             tuple(inputs),
             uses_reference=self.kl_weight > 0,
             is_on_samples=True,
@@ -168,7 +168,6 @@ class Grpo:
     tokenizer: ChatTokenizer
     settings: GrpoSettings
     engine_sizes: Sizes
-    reference: Weights | None  # the frozen model for the KL term
     seed: int
     reward: RewardFunction = verdict_match
 
@@ -254,10 +253,8 @@ class Grpo:
             "sampled": forest.spread([answer.logprobs for answer in answers]),
         }
         batches = self.learner.micro_batches(forest, values)
-        if self.reference is not None:
-            batches = [
-                _with(b, reference=self.learner.logprobs(self.reference, b)) for b in batches
-            ]
+        if reference := self.learner.reference:
+            batches = [_with(b, reference=self.learner.scores(reference, b)) for b in batches]
         return batches, hosts.add_up(counts | {"skipped_groups": sampled - len(groups)})
 
 

@@ -27,7 +27,10 @@ class PackedBatch(NamedTuple):
 
 
 class Learner:
-    """The weights and optimiser state of a training stage, with the operations that use them."""
+    """The weights and optimiser state of a training stage, with the operations that use them.
+
+    A token's score is what the loss's readout gives it, such as its log-probability.
+    """
 
     def __init__(
         self,
@@ -41,6 +44,11 @@ class Learner:
         self.max_length = min(settings.row_length, programs.config.context_length)
         with jax.set_mesh(self.mesh):
             self.optimizer_state = initial_state(trainable, Hyperparameters.of(settings, 0.0))
+        self.reference: Weights = {}  # the starting weights, if the loss compares with them
+        if programs.loss.uses_reference:
+            # Updates overwrite the trainable arrays, so the reference needs its own copy.
+            copy = jax.tree.map(lambda w: w.astype(programs.dtype, copy=True), trainable)
+            self.reference = frozen | copy
 
     @property
     def weights(self) -> Weights:
@@ -87,20 +95,20 @@ class Learner:
 
         return [place(number * rows) for number in range(count)]
 
-    def logprobs(self, weights: Weights, batch: MicroBatch) -> jax.Array:
-        """Return the log-probabilities of a micro-batch's completion tokens under `weights`."""
+    def scores(self, weights: Weights, batch: MicroBatch) -> jax.Array:
+        """Return the scores of a micro-batch's completion tokens under `weights`."""
         with jax.set_mesh(self.mesh):
-            return self.programs.logprobs(weights, batch.forest)[0]
+            return self.programs.read_out(weights, batch.forest)[0]
 
-    def own_logprobs(
+    def own_scores(
         self, weights: Weights, batches: Sequence[MicroBatch], forest: Forest
     ) -> np.ndarray:
-        """Return the log-probabilities of this host's `forest`, as a NumPy array of its shape.
+        """Return the scores of this host's `forest`, as a NumPy array of its shape.
 
         `batches` must be the micro-batches that were made from `forest`.
         """
         rows = [np.zeros((0, self.settings.row_length))]
-        for array in [self.logprobs(weights, batch) for batch in batches]:
+        for array in [self.scores(weights, batch) for batch in batches]:
             parts = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
             rows += [np.asarray(parts[start]) for start in sorted(parts)]
             watchdog.beat()
@@ -114,7 +122,7 @@ class Learner:
     def gradient(
         self, batches: Sequence[MicroBatch], tokens: float
     ) -> tuple[Weights, Metrics, list[jax.Array]]:
-        """Return the mean loss's gradient, the metrics, and each micro-batch's log-probabilities.
+        """Return the mean loss's gradient, the metrics, and each micro-batch's scores.
 
         The loss is summed over all hosts and divided by `tokens`, which is the global batch's
         number of completion tokens or, for DPO, of pairs.
@@ -128,16 +136,16 @@ class Learner:
                 )
                 measured.append(result)
                 watchdog.beat()  # dispatching blocks once the device's queue is full
-        return gradient, _means((sums for sums, _ in measured), tokens), [lp for _, lp in measured]
+        return gradient, _means((sums for sums, _ in measured), tokens), [s for _, s in measured]
 
     def update(
         self, batches: Sequence[MicroBatch], tokens: float, rate: float
     ) -> tuple[Metrics, list[jax.Array]]:
-        """Make one optimiser update, and return the metrics and log-probabilities.
+        """Make one optimiser update, and return the metrics and scores.
 
-        The loss and log-probabilities are those of the weights before the update.
+        The loss and scores are those of the weights before the update.
         """
-        gradient, metrics, logprobs = self.gradient(batches, tokens)
+        gradient, metrics, scores = self.gradient(batches, tokens)
         with jax.set_mesh(self.mesh):
             self.trainable, self.optimizer_state, norms = apply_gradient(
                 self.trainable,
@@ -145,7 +153,7 @@ class Learner:
                 gradient,
                 Hyperparameters.of(self.settings, rate),
             )
-        return metrics | _means([norms], 1) | {"learning_rate": rate}, logprobs
+        return metrics | _means([norms], 1) | {"learning_rate": rate}, scores
 
     def state(self) -> Groups:
         """Return the state to checkpoint, under names that do not depend on Optax's internals."""

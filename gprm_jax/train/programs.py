@@ -1,9 +1,9 @@
-"""The jitted functions of a training step: log-probabilities, loss and gradient accumulation."""
+"""What a loss declares, and the jitted functions that score a batch and take its gradient."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,24 @@ from gprm_jax.model.weights import Weights
 
 Arrays = dict[str, jax.Array]
 
-# Maps log-probabilities, entropies and `MicroBatch.values` to "loss" and metrics, all per token.
+# The head that gives each completion token its score. The language-model head's score is the
+# token's log-probability, and a scalar head's is the log-odds of "correct" at that token.
+Readout = Literal["language", "scalar"]
+# Maps scores, entropies and `MicroBatch.values` to "loss" and metrics, all per token.
 TokenLoss = Callable[[jax.Array, jax.Array, Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """An objective's loss and its requirements, as read by training, remat and `gprm plan`."""
+
+    per_token: TokenLoss
+    readout: Readout
+    inputs: tuple[str, ...] = ()  # the [B, T] arrays that `per_token` finds in a micro-batch
+    uses_reference: bool = False  # whether a frozen copy of the starting weights is kept
+    is_on_samples: bool = False  # if true, the softmax covers only tokenizer ids, as in sampling
+    updates: int = 1  # optimiser updates per training step
+    extra_forward_passes: int = 0  # passes over the batch without a gradient, per training step
 
 
 class MicroBatch(NamedTuple):
@@ -41,28 +57,30 @@ class TrainingPrograms:
     config: ModelConfig
     mesh: Mesh
     dtype: str
-    loss: TokenLoss
+    loss: Loss
     vocab_size: int
     kept: Kept | None = ()  # the activations that remat saves; None turns remat off
     kernel: Kernel | None = None
 
     @partial(jax.jit, static_argnums=0)
-    def logprobs(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
-        """Return the log-probability and the entropy at each completion token, both [B, T]."""
+    def read_out(self, weights: Weights, forest: Forest) -> tuple[jax.Array, jax.Array]:
+        """Return each completion token's score and entropy, both [B, T] with 0 elsewhere."""
         model = Decoder(self.config, weights, self.mesh, self.dtype)
         attend = forest_attention(forest.end, self.mesh, self.kernel)
         with matmul_precision(self.dtype):
             hidden_BTD = model.scanned(forest.token, forest.position, attend, self.kept)
+            if self.loss.readout == "scalar":
+                return _completion_log_odds(model.log_odds(hidden_BTD), forest)
             return completion_logprobs(hidden_BTD, model.head(), forest, self.vocab_size)
 
     @partial(jax.jit, static_argnums=0)
     def measure(self, weights: Weights, batch: MicroBatch) -> tuple[Arrays, jax.Array]:
-        """Return the loss and metrics summed over completion tokens, and the log-probabilities."""
-        logprob_BT, entropy_BT = self.logprobs(weights, batch.forest)
-        per_token = self.loss(logprob_BT, entropy_BT, batch.values)
+        """Return the loss and metrics summed over completion tokens, and the scores."""
+        score_BT, entropy_BT = self.read_out(weights, batch.forest)
+        per_token = self.loss.per_token(score_BT, entropy_BT, batch.values)
         counted_BT = batch.forest.sequence >= 0
         sums = {k: jnp.where(counted_BT, v, 0).sum(dtype=jnp.float32) for k, v in per_token.items()}
-        return sums, logprob_BT
+        return sums, score_BT
 
     @partial(jax.jit, static_argnums=0, donate_argnames="gradient")
     def accumulate(
@@ -79,12 +97,18 @@ class TrainingPrograms:
         """
 
         def scaled_loss(trainable: Weights) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
-            sums, logprob_BT = self.measure(frozen | trainable, batch)
-            return scale * sums["loss"], (sums, logprob_BT)
+            sums, score_BT = self.measure(frozen | trainable, batch)
+            return scale * sums["loss"], (sums, score_BT)
 
         with matmul_precision(self.dtype):
             part, measured = jax.grad(scaled_loss, has_aux=True)(trainable)
         return optax.tree.add(gradient, part), measured
+
+
+def _completion_log_odds(odds_BT: jax.Array, forest: Forest) -> tuple[jax.Array, jax.Array]:
+    entropy_BT = jax.lax.stop_gradient(jax.nn.softplus(odds_BT) - odds_BT * jax.nn.sigmoid(odds_BT))
+    is_completion_BT = forest.sequence >= 0
+    return jnp.where(is_completion_BT, odds_BT, 0), jnp.where(is_completion_BT, entropy_BT, 0)
 
 
 @jax.jit

@@ -1,27 +1,14 @@
-"""The settings that all training objectives share, and how each declares its loss."""
+"""The settings that all training objectives share."""
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from gprm_jax.model.attention import Kernel
 from gprm_jax.settings import Settings
-from gprm_jax.train.programs import TokenLoss
-
-
-@dataclass(frozen=True)
-class Loss:
-    """An objective's loss and its requirements, as read by training, remat and `gprm plan`."""
-
-    per_token: TokenLoss
-    inputs: tuple[str, ...] = ()  # the [B, T] arrays that `per_token` finds in a micro-batch
-    uses_reference: bool = False  # whether a frozen copy of the starting weights is kept
-    is_on_samples: bool = False  # if true, the softmax covers only tokenizer ids, as in sampling
-    updates: int = 1  # optimiser updates per training step
-    extra_forward_passes: int = 0  # passes over the batch without a gradient, per training step
+from gprm_jax.train.programs import Loss
 
 
 class TrainSettings(Settings):

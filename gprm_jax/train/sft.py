@@ -14,8 +14,8 @@ from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner, Metrics, PackedBatch
-from gprm_jax.train.programs import Arrays
-from gprm_jax.train.settings import Loss, TrainSettings
+from gprm_jax.train.programs import Arrays, Loss
+from gprm_jax.train.settings import TrainSettings
 
 
 class SftSettings(TrainSettings):
@@ -24,7 +24,7 @@ class SftSettings(TrainSettings):
     @property
     def loss(self) -> Loss:
         """The cross-entropy loss on completion tokens."""
-        return Loss(sft_loss)
+        return Loss(sft_loss, "language")
 
 
 def sft_loss(logprob_BT: jax.Array, entropy_BT: jax.Array, values: Arrays) -> Arrays:
@@ -88,7 +88,7 @@ class Sft:
         The result is None if every example is too long.
         """
         learner, forest = self.learner, self.prepare(records).forest
-        logprobs = learner.own_logprobs(learner.weights, learner.micro_batches(forest, {}), forest)
+        logprobs = learner.own_scores(learner.weights, learner.micro_batches(forest, {}), forest)
         is_last = (forest.sequence >= 0) & (forest.token == self.tokenizer.end_of_turn)
         sums = hosts.add_up({"log": float(logprobs[is_last].sum()), "ends": int(is_last.sum())})
         return float(np.exp(sums["log"] / sums["ends"])) if sums["ends"] else None

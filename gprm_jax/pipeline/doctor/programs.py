@@ -23,11 +23,11 @@ from gprm_jax.model.sharding import MeshSettings, decoding_mesh, training_mesh
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.model.weights import parameter_count, random_weights, weight_specs
 from gprm_jax.pipeline.doctor.checkup import Checkup, Finding
-from gprm_jax.train.kernel_check import choose_kernel, kernel_fault
+from gprm_jax.train.construction import build_learner
+from gprm_jax.train.kernel_check import kernel_fault
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.planning.cost import training_flops
-from gprm_jax.train.programs import TrainingPrograms
-from gprm_jax.train.sft import SftSettings, sft_loss
+from gprm_jax.train.sft import SftSettings
 
 _ROUNDS = 4
 _NEW_TOKENS = 48
@@ -73,10 +73,9 @@ def training_and_decoding(checkup: Checkup) -> Finding:
     The loss must fall, and the engine's log-probabilities must agree with the trainer's.
     """
     config, mesh, dtype, tokenizer = checkup.config, checkup.mesh, checkup.dtype, checkup.tokenizer
-    settings = SftSettings(batch_size=1, learning_rate=_RATE, row_length=config.context_length)
-    kernel = choose_kernel(config, mesh, dtype, settings)
-    programs = TrainingPrograms(config, mesh, dtype, sft_loss, tokenizer.size, kernel=kernel)
-    learner = Learner(programs, settings, random_weights(weight_specs(config), mesh, 0), {})
+    settings = _sft_settings(config.context_length)
+    weights = random_weights(weight_specs(config), mesh, 0)
+    learner = build_learner(config, settings, mesh, dtype, weights, {}, tokenizer.size)
     forest, counts = learner.pack(_full_rows(settings.row_length, tokenizer.size), 0)
     counts, batches = hosts.add_up(counts), learner.micro_batches(forest, {})
     sizes = _engine_sizes(config, dtype, rows=8 if checkup.platform == "cpu" else 32)
@@ -137,12 +136,14 @@ def sampler(checkup: Checkup) -> Finding:
     hosts.together(model.fingerprint)  # so that no host waits in a collective for a download
     samples = _sample(open_engine(model, dtype, _engine_settings(4), "rollout", mesh=mesh), seed=0)
     longest = max(hosts.gather(max(example.length for example in samples.examples)))
-    settings = SftSettings(batch_size=1, learning_rate=_RATE, row_length=2 * longest)
-    kernel = choose_kernel(config, mesh, dtype, settings)
-    programs = TrainingPrograms(config, mesh, dtype, sft_loss, model.tokenizer.size, kernel=kernel)
-    learner = Learner(programs, settings, {}, model.read_weights(mesh, dtype))
+    settings, weights = _sft_settings(2 * longest), model.read_weights(mesh, dtype)
+    learner = build_learner(config, settings, mesh, dtype, {}, weights, model.tokenizer.size)
     gap = _require_agreement(learner, samples)
     return Finding(f"within {gap:.1g} of the trainer in bfloat16", {"sampler_gap": gap})
+
+
+def _sft_settings(row_length: int) -> SftSettings:
+    return SftSettings(batch_size=1, learning_rate=_RATE, row_length=row_length, remat="all")
 
 
 def _engine_settings(rows: int) -> EngineSettings:
@@ -178,7 +179,7 @@ def _sample(engine: Engine, seed: int) -> TimedSamples:
 def _require_agreement(learner: Learner, samples: TimedSamples) -> float:
     """Return the worst host's mean gap between the sampler's and trainer's log-probabilities."""
     forest = learner.pack(samples.examples, 0).forest
-    forced = learner.own_logprobs(learner.weights, learner.micro_batches(forest, {}), forest)
+    forced = learner.own_scores(learner.weights, learner.micro_batches(forest, {}), forest)
     own = np.abs(forced - forest.spread(samples.logprobs))[forest.sequence >= 0].mean()
     gap = max(hosts.gather(float(own) if np.isfinite(own) else math.inf))
     if gap > (largest := _LARGEST_GAP[learner.programs.dtype]):

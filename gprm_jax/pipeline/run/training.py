@@ -7,11 +7,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.compilation import keep_compiled_programs
 from gprm_jax.data.datasets import LabelledSteps, Record, labelled_steps
 from gprm_jax.data.preparation import has_label
 from gprm_jax.errors import GprmError, InputError
@@ -19,22 +17,19 @@ from gprm_jax.generate.engine.sizes import Chips, Sizes
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.io.export import save_weights, start_model_folder
 from gprm_jax.model.io.stored import THRESHOLD_FILE, StoredModel
-from gprm_jax.model.weights import Weights, adapter_specs, random_weights, weight_specs
+from gprm_jax.model.weights import random_weights, weight_specs
 from gprm_jax.pipeline.run.folder import RunFolder, Summary
 from gprm_jax.pipeline.run.validation import LiveJudge, validation_solutions
 from gprm_jax.recipe import Recipe, Stage
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path
+from gprm_jax.train.construction import load_learner
 from gprm_jax.train.dpo import Dpo
 from gprm_jax.train.grpo import REWARDS, Grpo, RewardFunction
-from gprm_jax.train.kernel_check import choose_kernel
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.loop import Objective, Validation, train
 from gprm_jax.train.metrics import Tracker
-from gprm_jax.train.planning.footprint import Footprints
-from gprm_jax.train.planning.remat import chip_bytes, keep_what_fits
-from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.sft import Sft
 
 log = logging.getLogger(__name__)
@@ -68,7 +63,7 @@ class Training:
                 "SFT needs steps that have both a label and an analysis. Set sft=null."
             )
         self._start_folder(start, "SFT", out)
-        learner, _ = self._learner("sft", start)
+        learner = self._learner("sft", start)
         objective = Sft(learner, self.protocol, start.tokenizer)
         held_out = hosts.own_share(self.validation[: learner.settings.validation_size])
         self._check_stopping(objective, records, _UNTRAINED_STOP, "before")
@@ -81,9 +76,9 @@ class Training:
     ) -> Summary:
         """Run DPO on `pairs`, with `start` as both the starting model and the reference."""
         self._start_folder(start, "DPO", out)
-        settings, (learner, reference) = self.recipe.dpo, self._learner("dpo", start)
-        assert settings and reference
-        objective = Dpo(learner, self.protocol, start.tokenizer, settings.beta, reference)
+        settings, learner = self.recipe.dpo, self._learner("dpo", start)
+        assert settings
+        objective = Dpo(learner, self.protocol, start.tokenizer, settings.beta)
         held_out = hosts.own_share(held_out[: settings.validation_size])
         return self._train("DPO", objective, pairs, partial(objective.validate, held_out), out)
 
@@ -103,11 +98,11 @@ class Training:
         """Load `start` for training, size its rollout engine, and return the GRPO objective."""
         settings, seed = self.recipe.grpo, self.recipe.seed
         assert settings
-        learner, reference = self._learner("grpo", start)
+        learner = self._learner("grpo", start)
         sizes = self._engine_sizes("rollout", learner, settings.rollouts_per_step)
         reward = self.reward or REWARDS[settings.reward]
         tokenizer = start.tokenizer
-        return Grpo(learner, self.protocol, tokenizer, settings, sizes, reference, seed, reward)
+        return Grpo(learner, self.protocol, tokenizer, settings, sizes, seed, reward)
 
     def _train(
         self,
@@ -168,42 +163,15 @@ class Training:
                 "set lora=null."
             )
 
-    def _learner(self, stage: Stage, start: StoredModel) -> tuple[Learner, Weights | None]:
-        """Return a learner that starts from `start`, and reference weights if its loss uses any."""
-        settings = self.recipe.stages()[stage]
-        keep_compiled_programs()
-        mesh, config = self.mesh, start.config.with_lora(self.recipe.lora)
-        frozen: Weights = self.base.read_weights(mesh, self.dtype) if config.lora else {}
-        if not config.lora:
-            trainable = start.read_weights(mesh, "float32")
-        elif start is self.base:
-            seed = derive_seed(self.recipe.seed, "adapter")
-            trainable = random_weights(adapter_specs(config), mesh, seed)
-        else:
-            trainable = start.read_trained(mesh)
-        kernel = choose_kernel(config, mesh, self.dtype, settings)
-        settings = settings.model_copy(update={"attention": kernel})
-        loss = settings.loss
-        vocab_size = start.tokenizer.size if loss.is_on_samples else config.vocab_size
-        sizer = Footprints(config, mesh, self.dtype, vocab_size=vocab_size)
-        kept = keep_what_fits(sizer, settings, chip_bytes(mesh))
-        if kept:
+    def _learner(self, stage: Stage, start: StoredModel) -> Learner:
+        recipe, settings = self.recipe, self.recipe.stages()[stage]
+        learner = load_learner(
+            start, self.base, recipe.lora, settings, self.mesh, self.dtype, recipe.seed
+        )
+        if kept := learner.programs.kept:
             remedy = f"{stage}.remat=all"
             log.info(f"Memory allows keeping {', '.join(kept)}. If it runs out, set {remedy}.")
-        programs = TrainingPrograms(
-            config,
-            mesh,
-            self.dtype,
-            loss.per_token,
-            vocab_size,
-            kept if settings.remat else None,
-            kernel,
-        )
-        learner = Learner(programs, settings, trainable, frozen)
-        if not loss.uses_reference:
-            return learner, None
-        # Updates overwrite the trainable arrays, so the reference needs its own copy.
-        return learner, frozen | jax.tree.map(lambda w: w.astype(self.dtype, copy=True), trainable)
+        return learner
 
     def _start_folder(self, start: StoredModel, stage: str, out: Path) -> None:
         """Make a stage's folder a model folder, so that each of its checkpoints can be loaded."""

@@ -56,6 +56,14 @@ class Footprints:
     kept: Kept = ()
     vocab_size: int | None = None  # the size of the loss's softmax; by default, the model's
 
+    def training_programs(self, settings: TrainSettings) -> TrainingPrograms:
+        """Return the programs that train with `settings`: those that are measured, and then run."""
+        vocab_size = self.vocab_size or self.config.vocab_size
+        kept = self.kept if settings.remat else None
+        kernel = None if settings.attention == "auto" else settings.attention
+        model = self.config, self.mesh, self.dtype
+        return TrainingPrograms(*model, settings.loss, vocab_size, kept, kernel)
+
     def training(self, settings: TrainSettings) -> Footprint:
         """Return the footprint of training with the objective that `settings` declare."""
         mesh, trainable, loss = self.mesh, self._trainable(), settings.loss
@@ -65,12 +73,7 @@ class Footprints:
             Forest(*[_shape(shape, "int32", mesh, "BT")] * len(Forest._fields)),
             dict.fromkeys(loss.inputs, _shape(shape, "float32", mesh, "BT")),
         )
-        vocab_size = self.vocab_size or self.config.vocab_size
-        kept = self.kept if settings.remat else None
-        kernel = None if settings.attention == "auto" else settings.attention
-        real = TrainingPrograms(
-            self.config, mesh, self.dtype, loss.per_token, vocab_size, kept, kernel
-        )
+        real = self.training_programs(settings)
         numbers = Hyperparameters.of(settings, settings.learning_rate)
         state = jax.eval_shape(initial_state, trainable, numbers)
         state = optax.tree.set(state, mu=trainable, nu=trainable)
