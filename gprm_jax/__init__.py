@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gprm_jax.search.guided import guided_search
     from gprm_jax.search.policy import Policy
     from gprm_jax.text.trace import Trace
-    from gprm_jax.train.grpo import Rollout
+    from gprm_jax.train.judge_task import Rollout
 
 __all__ = [
     "Candidate",
@@ -44,7 +44,7 @@ _HOMES = {
     "Judgment": "judge.judgment",
     "Policy": "search.policy",
     "Reward": "reward.reward",
-    "Rollout": "train.grpo",
+    "Rollout": "train.judge_task",
     "Trace": "text.trace",
     "best_of_n": "search.best_of_n",
     "guided_search": "search.guided",

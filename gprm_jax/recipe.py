@@ -22,7 +22,7 @@ from gprm_jax.model.sharding import Dtype, MeshSettings
 from gprm_jax.settings import Settings, parse_yaml
 from gprm_jax.storage.files import FORMAT_VERSION, Path, PathLike, as_path, check_version, read_text
 from gprm_jax.train.dpo import DpoSettings
-from gprm_jax.train.grpo import ONE_PASS_REWARDS, GrpoSettings
+from gprm_jax.train.judge_task import ONE_PASS_REWARDS, JudgeGrpoSettings
 from gprm_jax.train.settings import TrainSettings
 from gprm_jax.train.sft import SftSettings
 from gprm_jax.train.weights_and_biases import WandbSettings
@@ -59,7 +59,7 @@ class Recipe(Settings):
     pairs: PairSettings = PairSettings()
     dpo: DpoSettings | None = None
     mining: MiningSettings | None = None
-    grpo: GrpoSettings | None = None
+    grpo: JudgeGrpoSettings | None = None
     validation: ValidationSettings = ValidationSettings()
     wandb: WandbSettings | None = None
     threshold_fit: ThresholdSettings | None = ThresholdSettings()

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -19,7 +18,7 @@ from gprm_jax.model.decoder import Decoder, matmul_precision
 from gprm_jax.model.forest import Example, Forest, empty_forest, pack
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import decoding_mesh, platform, sharding
-from gprm_jax.model.weights import HEAD, SCALAR_LAYERS, Weights
+from gprm_jax.model.weights import HEAD, Weights
 
 _SHORTEST_ROW = 2048
 _WIDTHS = 8  # a part-filled row is cut to a multiple of this share of its length
@@ -109,11 +108,6 @@ def log_odds(
 ) -> jax.Array:
     """Return the scalar head's log-odds of "correct" at every token, as [B, T] in float32."""
     attend = forest_attention(forest.end, mesh, "blockwise")
+    model = Decoder(config, weights, mesh, dtype)
     with matmul_precision(dtype):
-        x_BTD = Decoder(config, weights, mesh, dtype).scanned(forest.token, forest.position, attend)
-        for depth, name in enumerate(SCALAR_LAYERS[config.scalar_head or ""]):
-            x_BTD = jax.nn.relu(x_BTD).astype(dtype) if depth else x_BTD
-            weight_OD, bias_O = weights[f"{name}.weight"], weights[f"{name}.bias"]
-            x_BTD = jnp.einsum("btd,od->bto", x_BTD, weight_OD, preferred_element_type="float32")
-            x_BTD += bias_O
-    return x_BTD[..., 1] - x_BTD[..., 0] if x_BTD.shape[-1] == 2 else x_BTD[..., 0]
+        return model.log_odds(model.scanned(forest.token, forest.position, attend))

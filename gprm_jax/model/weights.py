@@ -16,7 +16,6 @@ from gprm_jax.model.blocks.block import Specs, WeightSpec, is_adapter
 from gprm_jax.model.blocks.block import Weights as Weights
 from gprm_jax.model.blocks.heads import EMBEDDING as EMBEDDING
 from gprm_jax.model.blocks.heads import HEAD as HEAD
-from gprm_jax.model.blocks.heads import SCALAR_LAYERS as SCALAR_LAYERS
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.sharding import sharding
 

@@ -38,10 +38,10 @@ def make_plan(recipe: Recipe, tpu: Slice) -> dict[str, Any]:
     """
     recipe.require_trainable()
     protocol = Protocol().changed(recipe.protocol)
-    if not protocol.is_stepwise:
-        recipe.require_suited_to(protocol)
+    recipe.require_suited_to(protocol)
+    if protocol.trained_on != "step":
         log.warning(
-            f"The times assume answers of {ANSWER_TOKENS} tokens about single steps. A one-pass "
+            f"The times assume answers of {ANSWER_TOKENS} tokens about single steps. This "
             f"judge writes up to {protocol.max_new_tokens:,}, so trust only the memory here."
         )
     given = StoredModel(recipe.model) if recipe.model else None

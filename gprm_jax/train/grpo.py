@@ -1,95 +1,55 @@
 """GRPO, which samples groups of answers from the current policy and trains on their rewards."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import SupportsFloat
+from itertools import compress
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from gprm_jax import hosts, watchdog
-from gprm_jax.data.datasets import Record
-from gprm_jax.data.mining.rollouts import Group, sample_groups
-from gprm_jax.errors import InputError
+from gprm_jax import hosts
 from gprm_jax.generate.engine.sizes import Sizes
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.generate.generator import Completion, Request
+from gprm_jax.generate.samples import Samples, sample_all
 from gprm_jax.model.forest import Example
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.seeds import derive_seed
-from gprm_jax.text.trace import Trace, is_scorable
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.live_engine import live_engine
 from gprm_jax.train.programs import Arrays, Loss, MicroBatch
 from gprm_jax.train.settings import TrainSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rollout:
-    """One answer that the model sampled about one step, as a reward function receives it.
+class Rewards(NamedTuple):
+    """A task's assessment of one host's groups of answers."""
 
-    A one-pass judge answers about the whole solution. Its `step` is the last, and its `label` and
-    `verdict` are about the final answer. Unless it gave every step a verdict, it has none at all.
-    """
-
-    trace: Trace
-    step: int  # the 0-based index of the step that was judged
-    label: bool  # the ground truth: whether that step is correct
-    text: str  # the analysis and verdict as the model wrote them
-    verdict: bool | None  # None if the model wrote none, or was cut off
-    cut_off: bool  # whether the answer reached the protocol's max_new_tokens
-    step_verdicts: tuple[bool, ...] | None = None  # a one-pass judge's verdict on each step
+    by_group: list[list[float]]  # a finite reward for each answer
+    # Values whose mean over all hosts is logged under each name. Every host gives the same names.
+    observations: dict[str, list[float]]
 
 
-RewardFunction = Callable[[Rollout], float]
+class GrpoTask(Protocol):
+    """What GRPO trains a model to do: a request for each record, and rewards for the answers."""
 
+    def request(self, record: Any, size: int, seed: int) -> Request:
+        """Return a request for `size` answers, from the model's own distribution and no prefix."""
 
-def verdict_match(rollout: Rollout) -> float:
-    """Return the GPRM paper's reward: 1 if the verdict equals the label, and otherwise 0."""
-    return float(rollout.verdict == rollout.label)
-
-
-def first_error_match(rollout: Rollout) -> float:
-    """Return 1 if a one-pass judge's first wrong step is the labelled one, or both have none."""
-    trace, verdicts = rollout.trace, rollout.step_verdicts
-    if not is_scorable(trace):
-        raise InputError(f"grpo.reward=first_error needs step labels, which {trace.id!r} lacks.")
-    if verdicts is None:
-        return 0.0
-    return float((verdicts.index(False) if False in verdicts else None) == trace.first_error)
-
-
-# The rewards that a recipe can name as `grpo.reward`.
-REWARDS: dict[str, RewardFunction] = {
-    "verdict": verdict_match,
-    "final_answer": verdict_match,
-    "first_error": first_error_match,
-}
-ONE_PASS_REWARDS = ("final_answer", "first_error")
-# A run folder records a reward function given to `run_recipe` as this prefix plus its name.
-FROM_PYTHON = "python:"
+    def reward(self, records: Sequence[Any], sampled: Sequence[Samples]) -> Rewards:
+        """Reward the answers to all of this host's records at once. There may be no records."""
 
 
 class GrpoSettings(TrainSettings):
-    """The `grpo` section of a recipe."""
+    """The keys of a recipe's `grpo` section that do not depend on the task."""
 
     group_size: int = Field(default=8, ge=2)
     clip: PositiveFloat = 0.2
     kl_weight: NonNegativeFloat = 0.0
     updates_per_rollout: PositiveInt = 1
-    reward: str = "verdict"
     divide_by_std: bool = True
     skip_groups_without_signal: bool = False
-
-    @field_validator("reward")
-    @classmethod
-    def _check_reward(cls, name: str) -> str:
-        if name not in REWARDS and not name.startswith(FROM_PYTHON):
-            known = ", ".join(REWARDS)
-            raise ValueError(f"choose from: {known}. Pass any other function to run_recipe.")
-        return name
 
     @property
     def loss(self) -> Loss:
@@ -143,9 +103,11 @@ class GrpoLoss:
 
 
 @dataclass(frozen=True)
-class RewardedGroup(Group):
+class RewardedGroup:
     """A group of answers sampled for one prompt, with a reward for each answer."""
 
+    prompt: tuple[int, ...]
+    completions: list[Completion]
     rewards: list[float]
 
     @property
@@ -164,23 +126,21 @@ class Grpo:
     """The GRPO objective, as the training loop calls it."""
 
     learner: Learner
-    protocol: Protocol
+    task: GrpoTask
     tokenizer: ChatTokenizer
     settings: GrpoSettings
     engine_sizes: Sizes
     seed: int
-    reward: RewardFunction = verdict_match
 
-    def prepare(self, records: Sequence[Record]) -> Sequence[Record]:
+    def prepare(self, records: Sequence[Any]) -> Sequence[Any]:
         """Return the records unchanged, since sampling needs the current weights."""
         return records
 
-    def step(self, prepared: Sequence[Record], step: int, rate: float) -> Metrics:
+    def step(self, prepared: Sequence[Any], step: int, rate: float) -> Metrics:
         """Sample and reward answers, make `updates_per_rollout` updates, and return the metrics."""
-        sampled = self.roll_out(prepared, step)
-        groups = [group for group in sampled if group]
-        batches, counts = self.micro_batches(groups, too_long=len(sampled) - len(groups))
-        metrics = reward_metrics(groups) | counts
+        groups, metrics = self.roll_out(prepared, step)
+        batches, counts = self.micro_batches(groups, too_long=len(prepared) - len(groups))
+        metrics |= counts
         if not counts["examples"]:
             return metrics
         tokens = counts["loss_tokens"]
@@ -191,49 +151,38 @@ class Grpo:
         means = {name: float(np.mean([update[name] for update in updates])) for name in first}
         return metrics | means | {"updates": len(updates)}
 
-    def validate(self, records: Sequence[Record]) -> Metrics:
-        """Sample answers for held-out records, and return their reward and verdict metrics."""
-        return reward_metrics([group for group in self.roll_out(records, step=0) if group])
+    def validate(self, records: Sequence[Any]) -> Metrics:
+        """Sample answers for held-out records, and return the metrics of their rewards."""
+        return self.roll_out(records, step=0)[1]
 
-    def roll_out(self, records: Sequence[Record], step: int) -> list[RewardedGroup | None]:
-        """Sample and reward a group of answers for each of this host's records.
+    def roll_out(self, records: Sequence[Any], step: int) -> tuple[list[RewardedGroup], Metrics]:
+        """Return a rewarded group for each of this host's records, and all hosts' mean metrics.
 
-        A record that is too long for a packed row gives None. `step` is the training step, which
-        seeds the sampling.
+        A record that is too long for a packed row gives no group. `step` is the training step,
+        which seeds the sampling.
         """
-        places = hosts.own_share(range(len(records) * jax.process_count()))
-        seeds = [derive_seed(self.seed, "grpo", step, place) for place in places]
-        size, longest = self.settings.group_size, self.learner.max_length
-        with live_engine(self.learner, self.tokenizer, self.engine_sizes) as engine:
-            groups = sample_groups(engine, self.protocol, records, seeds, size, longest)
-        rewarded: list[RewardedGroup | None] = []
-        # `hosts.together` raises on every host if the reward function fails on any one.
-        hosts.together(lambda: rewarded.extend(map(self._rewarded, records, groups)))
-        return rewarded
+        answered = self._sample(records, step)
+        fitting, sampled = list(compress(records, answered)), list(filter(None, answered))
+        own: list[Rewards] = []
+        # `hosts.together` raises on every host if the task's reward fails on any one.
+        hosts.together(lambda: own.append(self.task.reward(fitting, sampled)))
+        [(by_group, observations)] = own
+        groups = [
+            RewardedGroup(samples.prompt, samples.completions, rewards)
+            for samples, rewards in zip(sampled, by_group, strict=True)
+        ]
+        return groups, _means_over_hosts(_observations(groups) | observations)
 
-    def _rewarded(self, record: Record, group: Group | None) -> RewardedGroup | None:
-        if group is None:
-            return None
-        rewards, on_steps = [], group.step_verdicts or [None] * len(group.completions)
-        for answer, verdict, steps in zip(group.completions, group.verdicts, on_steps, strict=True):
-            rollout = Rollout(
-                trace=record.trace,
-                step=len(record.trace.steps) - 1 if record.step is None else record.step,
-                label=group.label,
-                text=answer.text,
-                verdict=verdict,
-                cut_off=answer.finish_reason == "length",
-                step_verdicts=steps,
-            )
-            reward = self.reward(rollout)
-            watchdog.beat()
-            if not (isinstance(reward, SupportsFloat) and math.isfinite(reward)):
-                raise InputError(
-                    f"The reward function must return a finite number, but gave {reward!r:.60} "
-                    f"for step {rollout.step} of trace {record.trace.id!r}."
-                )
-            rewards.append(float(reward))
-        return RewardedGroup(**vars(group), rewards=rewards)
+    def _sample(self, records: Sequence[Any], step: int) -> list[Samples | None]:
+        """Sample each record's answers on an engine whose memory is free again on return."""
+        places = hosts.own_share(range(len(records) * jax.process_count()))
+        size = self.settings.group_size
+        requests = (
+            self.task.request(record, size, derive_seed(self.seed, "grpo", step, place))
+            for record, place in zip(records, places, strict=True)
+        )
+        with live_engine(self.learner, self.tokenizer, self.engine_sizes) as engine:
+            return sample_all(engine, requests, self.learner.max_length)
 
     def micro_batches(
         self, groups: Sequence[RewardedGroup], too_long: int
@@ -258,17 +207,17 @@ class Grpo:
         return batches, hosts.add_up(counts | {"skipped_groups": sampled - len(groups)})
 
 
-def reward_metrics(groups: Sequence[RewardedGroup]) -> Metrics:
-    """Average the reward and verdict metrics over all hosts, omitting any that has no data."""
-    answers = [(c, v) for g in groups for c, v in zip(g.completions, g.verdicts, strict=True)]
-    observations = {
-        "reward": [reward for g in groups for reward in g.rewards],
-        "accuracy_on_correct": [float(v is True) for g in groups if g.label for v in g.verdicts],
-        "accuracy_on_wrong": [float(v is False) for g in groups if not g.label for v in g.verdicts],
+def _observations(groups: Sequence[RewardedGroup]) -> dict[str, list[float]]:
+    answers = [answer for group in groups for answer in group.completions]
+    return {
+        "reward": [reward for group in groups for reward in group.rewards],
         "no_signal_share": [float(not group.has_signal) for group in groups],
-        "cut_off_share": [float(answer.finish_reason == "length") for answer, _ in answers],
-        "no_verdict_share": [float(verdict is None) for _, verdict in answers],
+        "cut_off_share": [float(answer.finish_reason == "length") for answer in answers],
     }
+
+
+def _means_over_hosts(observations: dict[str, list[float]]) -> Metrics:
+    """Return the mean of each name's values on all hosts, omitting a name that has none."""
     sums = hosts.add_up({name: sum(values) for name, values in observations.items()})
     counts = hosts.add_up({name: len(values) for name, values in observations.items()})
     return {name: sums[name] / count for name, count in counts.items() if count}

@@ -7,12 +7,8 @@ import numpy as np
 
 from gprm_jax import hosts
 from gprm_jax.data.datasets import Record
-from gprm_jax.data.preparation import steps_to_imitate
-from gprm_jax.judge.protocol.markers import END_THINK
-from gprm_jax.judge.protocol.protocol import Protocol, opens_thought
-from gprm_jax.model.forest import Example
+from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner, Metrics, PackedBatch
 from gprm_jax.train.programs import Arrays, Loss
 from gprm_jax.train.settings import TrainSettings
@@ -32,34 +28,6 @@ def sft_loss(logprob_BT: jax.Array, entropy_BT: jax.Array, values: Arrays) -> Ar
     return {"loss": -logprob_BT, "entropy": entropy_BT}
 
 
-def sft_examples(protocol: Protocol, tokenizer: ChatTokenizer, trace: Trace) -> list[Example]:
-    """Return a tokenised prompt and target answer for each step of `trace` that SFT trains on."""
-    if not protocol.is_stepwise:
-        return _whole_solution_examples(protocol, tokenizer, trace)
-    examples = []
-    for step in steps_to_imitate(trace):
-        messages = protocol.messages(trace, step, trace.history, tokenizer.added_tokens)
-        analysis, correct = trace.analyses[step] or "", bool(trace.labels[step])
-        answer = tokenizer.encode(protocol.answer(analysis, correct, tokenizer.added_tokens))
-        prompt = tokenizer.prompt_ids(messages, protocol.thinking)
-        examples.append(Example(prompt, [*answer, tokenizer.end_of_turn]))
-    return examples
-
-
-def _whole_solution_examples(
-    protocol: Protocol, tokenizer: ChatTokenizer, trace: Trace
-) -> list[Example]:
-    """Return the one example of a one-pass judge, whose answer goes as far as the labels do."""
-    messages = protocol.messages(trace, 0, (), tokenizer.added_tokens)
-    if not (text := protocol.whole_answer(trace, tokenizer.added_tokens)):
-        return []
-    if opens_thought(tokenizer, protocol.judging_request(messages, seed=0)):
-        text = f"\n{END_THINK}\n\n{text}"
-    ending = [] if None in trace.labels else [tokenizer.end_of_turn]
-    prompt = tokenizer.prompt_ids(messages, protocol.thinking)
-    return [Example(prompt, tokenizer.encode(text) + ending)]
-
-
 class Sft:
     """The SFT objective, as the training loop calls it."""
 
@@ -68,9 +36,7 @@ class Sft:
 
     def prepare(self, records: Sequence[Record]) -> PackedBatch:
         """Tokenise and pack the records' examples, leaving out any that are too long."""
-        examples = [
-            e for r in records for e in sft_examples(self.protocol, self.tokenizer, r.trace)
-        ]
+        examples = [e for r in records for e in self.protocol.sft_examples(self.tokenizer, r.trace)]
         fitting = [example for example in examples if example.length <= self.learner.max_length]
         return self.learner.pack(fitting, too_long=len(examples) - len(fitting))
 

@@ -12,7 +12,6 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import as_path
-from gprm_jax.train.sft import sft_examples
 
 
 def trace_with(leak, number, rng, right_share=0.5):
@@ -66,7 +65,7 @@ ALARMED = Trace(
 def test_a_wrong_verdict_changes_later_prompts_and_no_answer(tiny):
     words, protocol = tiny.tokenizer, Protocol(template="{{ earlier }}{{ current }}")
     true, alarmed = (
-        sft_examples(protocol, words, t) for t in (replace(ALARMED, wrong_verdicts=None), ALARMED)
+        protocol.sft_examples(words, t) for t in (replace(ALARMED, wrong_verdicts=None), ALARMED)
     )
     assert true[0] == alarmed[0] and true[1].completion == alarmed[1].completion
     assert "[INCORRECT]" in words.decode(alarmed[1].prompt)

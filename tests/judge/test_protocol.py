@@ -11,7 +11,6 @@ from gprm_jax.judge.protocol.templates import read_changes
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.storage.files import as_path
 from gprm_jax.text.splitting import split_steps
-from gprm_jax.train.sft import sft_examples
 
 TRACE = Trace("PROBLEM", ["ALPHA", "BETA", "GAMMA", "DELTA"])
 VERDICTS = [True, False, True, False]
@@ -150,7 +149,7 @@ def test_sft_grpo_and_judging_read_the_same_prompt_as_transformers_builds(folder
     model = Scripted(tokenizer, [["[CORRECT]"], ["[INCORRECT]"], ["[CORRECT]"]])
     Judge(model, protocol)(trace.problem, trace.steps)
     reference = transformers.AutoTokenizer.from_pretrained(folder)
-    for step, example in enumerate(sft_examples(protocol, tokenizer, trace)):
+    for step, example in enumerate(protocol.sft_examples(tokenizer, trace)):
         rollout, judged = protocol.rollout_request(tokenizer, trace, step, 8, 0), model.asked[step]
         chat = [message._asdict() for message in judged.messages]
         expected = reference.apply_chat_template(

@@ -6,15 +6,13 @@ import pytest
 from support import gprm, read_lines, write_lines
 
 from gprm_jax import InputError, Judge, Rollout, Trace, run_recipe
-from gprm_jax.data.mining.rollouts import _all_verdicts
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.pipeline.run.folder import RunFolder
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path
-from gprm_jax.train.grpo import first_error_match
-from gprm_jax.train.sft import sft_examples
+from gprm_jax.train.judge_task import first_error_match
 
 SMALL = {
     "extends": "smoke",
@@ -30,21 +28,21 @@ SMALL = {
 def test_the_target_has_every_verdict_and_stops_where_the_labels_do(tiny):
     protocol, words = Protocol(kind="one-pass"), tiny.tokenizer
     notes = {"labels": [True, False], "analyses": ["So.\nVerdict: [CORRECT]", None]}
-    [example] = sft_examples(protocol, words, Trace("p", ["a", "b"], **notes))
+    [example] = protocol.sft_examples(words, Trace("p", ["a", "b"], **notes))
     text = words.decode(example.completion[:-1])
     assert text == "So.\nStep 1: [CORRECT]\nStep 2: [INCORRECT]\nFinal answer: [INCORRECT]"
-    [partial] = sft_examples(protocol, words, Trace("p", ["a", "LATER"], labels=[False, None]))
+    [partial] = protocol.sft_examples(words, Trace("p", ["a", "LATER"], labels=[False, None]))
     assert words.decode(partial.completion) == "Step 1: [INCORRECT]"
     assert "LATER" in words.decode(partial.prompt)
     lucky = Trace("p", ["a"], labels=[False], analyses=[""], final_answer_correct=True)
     assert protocol.whole_answer(lucky, ()).endswith("Final answer: [CORRECT]")
     for steps, reason, expected in [
-        (2, "stop", (True, False, False)),
-        (3, "stop", None),
-        (2, "length", None),
+        (2, "stop", (False, (True, False))),
+        (3, "stop", (None, None)),
+        (2, "length", (None, None)),
     ]:
         answer = Completion(text, reason)
-        assert _all_verdicts(protocol, Trace("p", ["a"] * steps), answer, False) == expected
+        assert protocol.read_rollout(Trace("p", ["a"] * steps), answer, False) == expected
 
 
 def test_the_first_error_reward():

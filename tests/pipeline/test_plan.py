@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import TINY, environment, gprm, mesh_of, shared
+from support import environment, gprm, mesh_of, shared
 
 from gprm_jax import InputError
 from gprm_jax.model.config import Lora
@@ -13,11 +13,9 @@ from gprm_jax.model.forest import Example
 from gprm_jax.pipeline.plan import make_plan
 from gprm_jax.recipe import load_recipe
 from gprm_jax.train import loop
-from gprm_jax.train.learner import Learner
+from gprm_jax.train.construction import load_learner
 from gprm_jax.train.planning import cost
 from gprm_jax.train.planning.slices import Slice, has_compiler
-from gprm_jax.train.programs import TrainingPrograms
-from gprm_jax.train.sft import sft_loss
 
 needs_compiler = pytest.mark.skipif(
     not has_compiler(), reason="the TPU compiler (libtpu) is not installed"
@@ -139,8 +137,7 @@ def test_slice_names():
 
 def test_flops_and_mfu(tiny, monkeypatch):
     mesh = mesh_of(tiny.config, fsdp=2)
-    programs = TrainingPrograms(tiny.config, mesh, "float32", sft_loss, TINY["vocab_size"])
-    learner = Learner(programs, load_recipe("smoke").sft, tiny.read_weights(mesh), {})
+    learner = load_learner(tiny, tiny, None, load_recipe("smoke").sft, mesh, "float32", 0)
     counts = learner.pack([Example([1, 2], [3])] * 2, 0).counts
     layers, head, pairs = 2 * 32 * (2 * 8 * (8 + 4) + 3 * 48), 384 * 32, 1 + 2 + 3 + 3
     flops = 6 * (4 * layers + 2 * head) + 12 * 2 * 8 * 8 * pairs

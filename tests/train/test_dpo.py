@@ -9,7 +9,7 @@ from support import SHORT_TEMPLATE, gprm, load_in_transformers, read_lines
 from gprm_jax import Trace
 from gprm_jax.data.datasets import Record
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.train.dpo import Dpo, dpo_surrogate
+from gprm_jax.train.dpo import Dpo, DpoSettings
 from train.test_objectives import as_torch, assert_same, gradients_of, learner_of
 
 PROTOCOL = Protocol(template=SHORT_TEMPLATE)
@@ -47,8 +47,8 @@ def trl_loss(policy, folder, tokenizer, out):
 
 @pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "tensor": 2}], ids=str)
 def test_loss_and_gradient_equal_trls_on_the_same_batch(tiny, tiny_folder, tmp_path, sizes):
-    learner = learner_of(tiny, dpo_surrogate, sizes)
-    dpo = Dpo(learner, PROTOCOL, tiny.tokenizer, 0.3, tiny.read_weights(learner.mesh))
+    learner = learner_of(tiny, DpoSettings, sizes)
+    dpo = Dpo(learner, PROTOCOL, tiny.tokenizer, 0.3)
     prepared = dpo.prepare([*RECORDS, Record(TRACE, 0, (2,), (3,) * 128)])
     counts = prepared.counts
     assert (counts["examples"], counts["too_long"]) == (6, 1) and len(prepared.forest.token) > 1

@@ -1,13 +1,12 @@
 """GRPO raises its reward, and does so because of the rewards."""
 
 import random
-from dataclasses import replace
 
 import pytest
 from support import read_lines
 
 from gprm_jax import Trace, run_recipe
-from gprm_jax.train.grpo import Grpo
+from gprm_jax.train.judge_task import JudgeTask
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -54,10 +53,10 @@ def test_grpo_raises_the_reward_on_held_out_problems(guesser, tmp_path):
 
 
 def test_with_rewards_shuffled_within_each_group_it_does_not(guesser, tmp_path, monkeypatch):
-    def shuffled(self, record, group, real=Grpo._rewarded, rng=random.Random(0)):  # noqa: B008
-        group = real(self, record, group)
-        return replace(group, rewards=rng.sample(group.rewards, len(group.rewards)))
+    def shuffled(*given, real=JudgeTask.reward, rng=random.Random(0)):  # noqa: B008
+        rewards = real(*given)
+        return rewards._replace(by_group=[rng.sample(own, len(own)) for own in rewards.by_group])
 
-    monkeypatch.setattr(Grpo, "_rewarded", shuffled)
+    monkeypatch.setattr(JudgeTask, "reward", shuffled)
     before, after = rewards_before_and_after(guesser, tmp_path)
     assert before < 0.7 and after < 0.7

@@ -10,18 +10,13 @@ from support import edited_copy, gprm, load_in_transformers, mesh_of, read_lines
 
 from gprm_jax import InputError, load_model
 from gprm_jax.generate.engine.reshard import decoding_copy
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.model.decoder import Decoder
 from gprm_jax.model.forest import Example
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.weights import hf_name, unstack
-from gprm_jax.pipeline.run.folder import RunFolder
-from gprm_jax.pipeline.run.training import Training
 from gprm_jax.recipe import load_recipe
-from gprm_jax.storage.files import as_path
-from gprm_jax.train.learner import Learner
-from gprm_jax.train.programs import TrainingPrograms
-from gprm_jax.train.sft import sft_loss
+from gprm_jax.train.construction import load_learner
 
 TOKENS = [list(range(260, 300))]
 OPTIONS = [
@@ -75,10 +70,10 @@ def test_peft_reads_the_adapter_and_merges_it_to_the_same_weights(base, run):
 
 def test_the_adapters_gradient_equals_pefts_on_a_sharded_mesh(base, run):
     stored, reference = StoredModel(run), with_peft(base, run)
-    config, mesh = stored.config.with_lora(stored.lora), mesh_of(stored.config, 2, 2, 2)
-    adapter, frozen = stored.read_trained(mesh), StoredModel(base).read_weights(mesh)
-    programs = TrainingPrograms(config, mesh, "float32", sft_loss, config.vocab_size)
-    learner = Learner(programs, load_recipe("smoke").sft, adapter, frozen)
+    mesh, settings = mesh_of(stored.config, 2, 2, 2), load_recipe("smoke").sft
+    settings = settings.model_copy(update={"row_length": 64, "rows_per_device": 1})
+    learner = load_learner(stored, StoredModel(base), stored.lora, settings, mesh, "float32", 0)
+    config = learner.programs.config
     forest, counts = learner.pack([Example(TOKENS[0][:1], TOKENS[0][1:])], 0)
     gradient, _, _ = learner.gradient(learner.micro_batches(forest, {}), counts["loss_tokens"])
     reference(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss.backward()
@@ -94,23 +89,17 @@ def test_the_adapters_gradient_equals_pefts_on_a_sharded_mesh(base, run):
     assert ours.keys() == expected.keys()
     for name in ours:
         np.testing.assert_allclose(ours[name], expected[name], atol=2e-5, rtol=1e-4)
-    unmerged = Decoder(config, frozen | adapter, mesh, "float32")(TOKENS)
+    unmerged = Decoder(config, learner.weights, mesh, "float32")(TOKENS)
     np.testing.assert_allclose(unmerged, torch_logits(reference, TOKENS), atol=1e-4, rtol=0)
 
 
-def test_one_bfloat16_base_serves_trainer_reference_and_sampler(base, run, tmp_path):
-    recipe, start = load_recipe("smoke", [f"model={base}", *OPTIONS]), StoredModel(run / "sft")
+def test_one_bfloat16_base_serves_trainer_reference_and_sampler(base, run):
+    start, settings = StoredModel(run / "sft"), load_recipe("smoke").grpo
     mesh = mesh_of(start.config, tensor=2)
-    grpo = Training(
-        recipe, RunFolder(as_path(tmp_path)), Protocol(), mesh, "bfloat16", StoredModel(base), []
-    ).grpo_objective(start)
-    sampler = decoding_copy(grpo.learner.programs.config, grpo.learner.weights, mesh, "bfloat16", 2)
+    learner = load_learner(start, StoredModel(base), start.lora, settings, mesh, "bfloat16", 0)
+    sampler = decoding_copy(learner.programs.config, learner.weights, mesh, "bfloat16", 2)
     name = "layers.mlp.up_proj.weight"
-    arrays = [
-        grpo.learner.frozen[name],
-        grpo.reference[name],
-        sampler.weights[name],
-    ]
+    arrays = [learner.frozen[name], learner.reference[name], sampler.weights[name]]
     assert len({array.addressable_data(0).unsafe_buffer_pointer() for array in arrays}) == 1
     assert arrays[0].dtype == "bfloat16"
 
@@ -131,6 +120,5 @@ def test_the_adapter_command_and_a_base_that_has_gone_or_changed(base, run, smok
 
 def test_the_exported_adapter_loads_as_the_run_does(run):
     np.testing.assert_array_equal(load_model(run / "adapter")(TOKENS), load_model(run)(TOKENS))
-    assert Protocol.saved_with(StoredModel(run / "adapter")) == Protocol.saved_with(
-        StoredModel(run)
-    )
+    exported, trained = (saved_protocol(StoredModel(each)) for each in (run / "adapter", run))
+    assert exported == trained is not None

@@ -15,11 +15,12 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.forest import Example, pack
 from gprm_jax.model.weights import hf_name, unstack
 from gprm_jax.text.trace import Trace
-from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings, RewardedGroup, reward_metrics
-from gprm_jax.train.learner import Learner
+from gprm_jax.train.construction import load_learner
+from gprm_jax.train.grpo import Grpo, GrpoSettings, RewardedGroup
+from gprm_jax.train.judge_task import JudgeTask
 from gprm_jax.train.optimizer import schedule
 from gprm_jax.train.programs import TrainingPrograms
-from gprm_jax.train.sft import Sft, sft_loss
+from gprm_jax.train.sft import Sft, SftSettings
 
 PROTOCOL = Protocol(template=SHORT_TEMPLATE, max_new_tokens=12)
 STEM = list(range(10, 50))
@@ -35,14 +36,10 @@ EXAMPLES = [
 ]
 
 
-def learner_of(model, loss=sft_loss, sizes=None, dtype="float32", kernel=None, **settings):
+def learner_of(model, kind=SftSettings, sizes=None, dtype="float32", **settings):
     mesh = mesh_of(model.config, **(sizes or {}))
     given = {"steps": 2, "batch_size": 1, "learning_rate": 1e-2, "row_length": 128} | settings
-    chosen = GrpoSettings(**given)
-    vocabulary = model.tokenizer.size if isinstance(loss, GrpoLoss) else model.config.vocab_size
-    kept = () if chosen.remat else None
-    programs = TrainingPrograms(model.config, mesh, dtype, loss, vocabulary, kept, kernel)
-    return Learner(programs, chosen, model.read_weights(mesh, "float32"), {})
+    return load_learner(model, model, None, kind(**given), mesh, dtype, seed=0)
 
 
 def sft_gradient(learner, examples=EXAMPLES):
@@ -92,7 +89,7 @@ def unshared(tiny_folder):
         {"sizes": {"fsdp": 8}},
         {"sizes": {"fsdp": 2, "tensor": 4}},
         {"sizes": {"data": 2, "fsdp": 2, "tensor": 2}},
-        {"sizes": {"fsdp": 2, "tensor": 2}, "kernel": "fused"},
+        {"sizes": {"fsdp": 2, "tensor": 2}, "attention": "fused"},
     ],
     ids=str,
 )
@@ -201,37 +198,29 @@ def test_sft_trains_the_answer_and_its_end_and_counts_what_is_too_long(tiny):
     ]
 
 
-def group_of(prompt, answers, verdicts, label=True):
-    reasons = ["stop" if ids[-1] == 2 else "length" for ids in answers]
-    completions = [
-        Completion("", reason, tuple(ids), (-1.0,) * len(ids))
-        for ids, reason in zip(answers, reasons, strict=True)
-    ]
-    rewards = [float(verdict == label) for verdict in verdicts]
-    return RewardedGroup(tuple(prompt), label, completions, verdicts, rewards)
+def group_of(prompt, answers, rewards):
+    completions = [Completion("", "stop", tuple(ids), (-1.0,) * len(ids)) for ids in answers]
+    return RewardedGroup(tuple(prompt), completions, list(map(float, rewards)))
 
 
 LONG = [list(range(start, start + 40)) for start in range(100, 180, 10)]
 GROUPS = [
-    group_of(STEM, [[5, 6, 2], [5, 6, 2], [5, 6, 7, 2], [2]], [True, True, False, None]),
-    group_of(
-        STEM[:35], [[*ids, 2] for ids in LONG], [True, False, False, False] * 2, False
-    ),  # spans rows
-    group_of([9, 8], [[3, 2], [4, 2]], [True, True]),  # no signal, but in the denominator
+    group_of(STEM, [[5, 6, 2], [5, 6, 2], [5, 6, 7, 2], [2]], [1, 1, 0, 0]),
+    group_of(STEM[:35], [[*ids, 2] for ids in LONG], [0, 1, 1, 1] * 2),  # spans rows
+    group_of([9, 8], [[3, 2], [4, 2]], [1, 1]),  # no signal, but in the denominator
 ]
 
 
-def grpo_of(model, kl_weight=0.0, sizes=None, **settings):
-    learner = learner_of(model, GrpoLoss(0.2, kl_weight), sizes, kl_weight=kl_weight, **settings)
-    reference = model.read_weights(learner.mesh) if kl_weight else None
+def grpo_of(model, task=None, sizes=None, **settings):
+    learner = learner_of(model, GrpoSettings, sizes, **settings)
     sizes = sizes_of(model.config, tensor=math.gcd(learner.mesh.size, 4))
-    return Grpo(learner, PROTOCOL, model.tokenizer, learner.settings, sizes, reference, seed=0)
+    return Grpo(learner, task, model.tokenizer, learner.settings, sizes, seed=0)
 
 
 def torch_grpo(policy, old, reference, kl_weight, vocabulary):
     terms, clipped, kls = [], [], []
     for group in GROUPS:
-        rewards = torch.tensor([float(verdict == group.label) for verdict in group.verdicts])
+        rewards = torch.tensor(group.rewards)
         advantages = (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-6)
         for completion, advantage in zip(group.completions, advantages, strict=True):
             now, then, frozen = (
@@ -257,7 +246,7 @@ def as_torch(learner, folder):
     ("kl_weight", "sizes"), [(0.0, {}), (0.3, {"data": 2, "fsdp": 2, "tensor": 2})]
 )
 def test_grpo_equals_the_formula_on_and_off_policy(tiny, tiny_folder, kl_weight, sizes):
-    grpo = grpo_of(tiny, kl_weight, sizes, row_length=100)
+    grpo = grpo_of(tiny, sizes=sizes, kl_weight=kl_weight, row_length=100)
     learner, reference = grpo.learner, load_in_transformers(tiny_folder)
     batches, counts = grpo.micro_batches(GROUPS, 0)
     assert len(batches) > 1
@@ -281,10 +270,10 @@ def test_grpo_equals_the_formula_on_and_off_policy(tiny, tiny_folder, kl_weight,
         ]
 
 
-@pytest.mark.parametrize("verdict", [None, True], ids=["all cut off", "all right"])
-def test_groups_without_signal_give_a_zero_gradient(tiny, verdict):
-    grpo = grpo_of(tiny)
-    batches, counts = grpo.micro_batches([group_of(STEM, LONG, [verdict] * 8)], 0)
+@pytest.mark.parametrize("reward", [0, 1])
+def test_groups_without_signal_give_a_zero_gradient(tiny, reward):
+    grpo = grpo_of(tiny, row_length=100)
+    batches, counts = grpo.micro_batches([group_of(STEM, LONG, [reward] * 8)], 0)
     gradient, metrics, _ = grpo.learner.gradient(batches, counts["loss_tokens"])
     assert metrics["loss"] == 0
     assert not any(np.any(array) for array in jax.device_get(gradient).values())
@@ -309,23 +298,9 @@ def test_the_loss_gets_the_advantages_and_the_tokens_that_the_settings_ask_for(t
     assert seen(skip_groups_without_signal=True) == (1.732, tokens - 4, 1)
 
 
-def test_reward_metrics():
-    cut = group_of([1], [[3], [4, 2]], [None, True], label=False)
-    assert reward_metrics([GROUPS[0], GROUPS[2], cut]) == pytest.approx(
-        {
-            "reward": 4 / 8,
-            "accuracy_on_correct": 4 / 6,
-            "accuracy_on_wrong": 0,
-            "no_signal_share": 2 / 3,
-            "cut_off_share": 1 / 8,
-            "no_verdict_share": 2 / 8,
-        }
-    )
-
-
 def test_the_sampler_follows_the_trainer_through_several_updates_per_rollout(tiny):
-    grpo = grpo_of(tiny, sizes={"fsdp": 2}, updates_per_rollout=3)
-    grpo.reward = lambda rollout: len(rollout.text) % 2
+    task = JudgeTask(PROTOCOL, tiny.tokenizer, lambda rollout: len(rollout.text) % 2)
+    grpo = grpo_of(tiny, task, {"fsdp": 2}, updates_per_rollout=3)
     records = [
         Record(Trace("p" * size, ["a", "b"], labels=[True, True]), 1) for size in (3, 21, 200)
     ]

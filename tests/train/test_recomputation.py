@@ -1,7 +1,5 @@
 """What the backward pass keeps of each layer, and how that is chosen."""
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
@@ -12,8 +10,7 @@ from gprm_jax.train.learner import Learner
 from gprm_jax.train.planning import remat
 from gprm_jax.train.planning.footprint import Footprints
 from gprm_jax.train.planning.remat import kept_widths
-from gprm_jax.train.programs import TrainingPrograms
-from gprm_jax.train.sft import SftSettings, sft_loss
+from gprm_jax.train.sft import SftSettings
 
 SETTINGS = SftSettings(batch_size=1, learning_rate=1, row_length=128)
 
@@ -36,10 +33,11 @@ def test_each_kept_activation_spares_its_matmuls(tiny):
 
 def test_what_is_kept_does_not_change_the_gradient(tiny):
     mesh, gradients = mesh_of(tiny.config), []
-    programs = TrainingPrograms(tiny.config, mesh, "float32", sft_loss, tiny.config.vocab_size)
     for kept in ((), tuple(kept_widths(tiny.config, 1))):
         weights = tiny.read_weights(mesh, "float32")
-        learner = Learner(replace(programs, kept=kept), SETTINGS, weights, {})
+        learner = Learner(
+            sizer_of(tiny, kept=kept).training_programs(SETTINGS), SETTINGS, weights, {}
+        )
         forest, _ = learner.pack([Example([1, 2, 3], [4, 5]), Example([1, 2], [6])], 0)
         gradients.append(learner.gradient(learner.micro_batches(forest, {}), 3)[0])
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), *gradients)

@@ -13,7 +13,7 @@ EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 # The names of each scalar head's layers, with their numbers of outputs. None is the hidden size.
-SCALAR_LAYERS: dict[ScalarHeadKind | None, dict[str, int | None]] = {
+_SCALAR_LAYERS: dict[ScalarHeadKind | None, dict[str, int | None]] = {
     None: {},
     "qwen-prm": {"score.0": None, "score.2": 2},
     "skywork-prm": {"v_head.summary": 1},
@@ -48,7 +48,7 @@ class ScalarHead(nnx.Module):
     """A scalar PRM's head: linear layers with a ReLU between them, which end in 1 or 2 logits."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        names = SCALAR_LAYERS[config.scalar_head]
+        names = _SCALAR_LAYERS[config.scalar_head]
         self.matrices = nnx.List(nnx.Param(weights[f"{name}.weight"]) for name in names)
         self.biases = nnx.List(nnx.Param(weights[f"{name}.bias"]) for name in names)
 
@@ -69,7 +69,7 @@ def _table(config: ModelConfig) -> WeightSpec:
 
 def _scalar_specs(config: ModelConfig) -> Specs:
     specs, D = {}, config.hidden_size
-    for name, outputs in SCALAR_LAYERS[config.scalar_head].items():
+    for name, outputs in _SCALAR_LAYERS[config.scalar_head].items():
         specs[f"{name}.weight"] = WeightSpec((outputs or D, D), "__")
         specs[f"{name}.bias"] = WeightSpec((outputs or D,), "_")
     return specs

@@ -15,7 +15,7 @@ from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.reshard import decoding_copy
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
 from gprm_jax.generate.generator import Request
-from gprm_jax.generate.load import open_engine
+from gprm_jax.generate.load import LocalModel
 from gprm_jax.model.attention import Kernel
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.forest import Example
@@ -134,7 +134,8 @@ def sampler(checkup: Checkup) -> Finding:
     config, dtype = model.config, "bfloat16"
     mesh = training_mesh(MeshSettings(), config)
     hosts.together(model.fingerprint)  # so that no host waits in a collective for a download
-    samples = _sample(open_engine(model, dtype, _engine_settings(4), "rollout", mesh=mesh), seed=0)
+    local = LocalModel(model, dtype, _engine_settings(4), mesh)
+    samples = _sample(local.open_engine("rollout"), seed=0)
     longest = max(hosts.gather(max(example.length for example in samples.examples)))
     settings, weights = _sft_settings(2 * longest), model.read_weights(mesh, dtype)
     learner = build_learner(config, settings, mesh, dtype, {}, weights, model.tokenizer.size)

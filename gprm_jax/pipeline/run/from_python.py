@@ -25,7 +25,7 @@ from gprm_jax.storage.files import (
 )
 from gprm_jax.storage.scratch import scratch_folder
 from gprm_jax.text.trace import Trace
-from gprm_jax.train.grpo import FROM_PYTHON, RewardFunction
+from gprm_jax.train.judge_task import FROM_PYTHON, RewardFunction
 
 Traces = Iterable[Trace | Mapping[str, Any]] | PathLike
 

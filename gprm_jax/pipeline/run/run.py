@@ -50,7 +50,7 @@ from gprm_jax.storage.checkpoints import DamagedCheckpoint
 from gprm_jax.storage.files import Path, read_versioned, write_versioned
 from gprm_jax.storage.lock import exclusive
 from gprm_jax.storage.result_file import require_output_folder
-from gprm_jax.train.grpo import FROM_PYTHON, RewardFunction
+from gprm_jax.train.judge_task import FROM_PYTHON, RewardFunction
 from gprm_jax.train.metrics import Tracker
 from gprm_jax.train.weights_and_biases import WandbTracker, require_wandb, wandb_tracker
 

@@ -10,13 +10,14 @@ from typing import Any
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.data.datasets import LabelledSteps, Record, labelled_steps
+from gprm_jax.data.datasets import LabelledSteps, Record
 from gprm_jax.data.preparation import has_label
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Chips, Sizes
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import THRESHOLD_FILE, protocol_files
 from gprm_jax.model.io.export import save_weights, start_model_folder
-from gprm_jax.model.io.stored import THRESHOLD_FILE, StoredModel
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.weights import random_weights, weight_specs
 from gprm_jax.pipeline.run.folder import RunFolder, Summary
 from gprm_jax.pipeline.run.validation import LiveJudge, validation_solutions
@@ -25,7 +26,8 @@ from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path
 from gprm_jax.train.construction import load_learner
 from gprm_jax.train.dpo import Dpo
-from gprm_jax.train.grpo import REWARDS, Grpo, RewardFunction
+from gprm_jax.train.grpo import Grpo
+from gprm_jax.train.judge_task import REWARDS, JudgeTask, RewardFunction
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.loop import Objective, Validation, train
@@ -86,10 +88,9 @@ class Training:
         """Run GRPO on the labelled `steps`, starting from the model `start`."""
         self._start_folder(start, "GRPO", out)
         objective = self.grpo_objective(start)
-        labelled = labelled_steps(record.trace for record in self.validation)
-        if not self.protocol.is_stepwise:
-            label = self.recipe.label(self.protocol)
-            labelled = (record for record in self.validation if has_label(record.trace, label))
+        label = self.recipe.label(self.protocol)
+        traces = (record.trace for record in self.validation if has_label(record.trace, label))
+        labelled = (Record(t, step) for t in traces for step in self.protocol.asked_about(t))
         held_out = hosts.own_share(list(islice(labelled, objective.settings.validation_size)))
         validate = partial(objective.validate, held_out)
         return self._train("GRPO", objective, steps, validate, out, objective.engine_sizes)
@@ -100,9 +101,8 @@ class Training:
         assert settings
         learner = self._learner("grpo", start)
         sizes = self._engine_sizes("rollout", learner, settings.rollouts_per_step)
-        reward = self.reward or REWARDS[settings.reward]
-        tokenizer = start.tokenizer
-        return Grpo(learner, self.protocol, tokenizer, settings, sizes, seed, reward)
+        task = JudgeTask(self.protocol, start.tokenizer, self.reward or REWARDS[settings.reward])
+        return Grpo(learner, task, start.tokenizer, settings, sizes, seed)
 
     def _train(
         self,
@@ -176,7 +176,7 @@ class Training:
     def _start_folder(self, start: StoredModel, stage: str, out: Path) -> None:
         """Make a stage's folder a model folder, so that each of its checkpoints can be loaded."""
         recipe, base = self.recipe, self.base
-        assets = base.assets() | self.protocol.files()
+        assets = base.assets() | protocol_files(self.protocol)
         for about_the_base in ("README.md", THRESHOLD_FILE):
             assets.pop(about_the_base, None)
         declared = base.hf_config.get("dtype") or base.hf_config.get("torch_dtype")
@@ -202,13 +202,7 @@ def start_from_scratch(
     scratch, texts = recipe.from_scratch, []
     assert scratch
     for trace, *_ in steps.traces[:_TOKENIZER_SAMPLE]:
-        if not protocol.is_stepwise:
-            texts += [message.content for message in protocol.messages(trace, 0, (), ())]
-            texts += ["user", "assistant", protocol.whole_answer(trace, ())]
-            continue
-        for step, (label, analysis) in enumerate(zip(trace.labels, trace.analyses, strict=True)):
-            texts += [m.content for m in protocol.messages(trace, step, trace.history, ())]
-            texts += ["user", "assistant", protocol.answer(analysis or "", bool(label), ())]
+        texts += protocol.tokenizer_texts(trace)
     hosts.on_leader(lambda: start_model_folder(out, scratch.assets(texts), {}))
     specs = weight_specs(recipe.architecture(None))
     weights = random_weights(specs, mesh, derive_seed(recipe.seed, "weights"))
