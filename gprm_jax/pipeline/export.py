@@ -18,13 +18,11 @@ from gprm_jax.storage.files import (
     Path,
     entries,
     move_file,
-    read_versioned,
     remove,
     write_text,
     write_versioned,
 )
-from gprm_jax.storage.fingerprint import matches
-from gprm_jax.storage.result_file import require_output_folder
+from gprm_jax.storage.outputs import require_output_folder
 
 log = logging.getLogger(__name__)
 
@@ -55,27 +53,22 @@ def export_run(
 ) -> dict[str, str]:
     """Export `model` into its run folder, and return the paths of the model and any adapter.
 
-    An existing export of the same weights is kept, and repaired if it is incomplete.
+    A finished export is kept, and repaired if it has lost a part since.
     """
-    outputs = _outputs(folder.path, model)
-    origin, record = {"weights": model.reference()["weights"]}, folder.path / EXPORTED
-
-    def was_exported() -> bool:
-        is_recorded = record.exists() and matches(read_versioned(record), origin)
-        return is_recorded and any(map(entries, outputs.values()))
+    outputs, marker = _outputs(folder.path, model), folder.path / EXPORTED
 
     def export_to(targets: dict[str, Path]) -> None:
-        for unfinished in targets.values():
-            hosts.on_leader(partial(remove, unfinished))
         if model.lora:
             export_judge_adapter(model, targets["adapter"], mesh)
         export_judge(model, targets["model"], mesh, dtype)
 
-    if not hosts.on_leader(was_exported):
+    if not hosts.on_leader(lambda: marker.exists() and any(map(entries, outputs.values()))):
+        hosts.on_leader(partial(folder.set_aside, [path.name for path in outputs.values()]))
         export_to(outputs)
-        hosts.on_leader(lambda: write_versioned(record, origin))
+        hosts.on_leader(lambda: write_versioned(marker, {"weights": model.weights_fingerprint}))
     elif lacking := hosts.on_leader(lambda: _lacking(model, outputs)):
         log.warning(f"The export lacks {lacking}, so it is repaired.")
+        hosts.on_leader(partial(remove, folder.path / _SPARE))
         export_to(_outputs(folder.path / _SPARE, model))
         hosts.on_leader(lambda: _repair(folder.path, folder.path / _SPARE))
     return {name: str(path) for name, path in outputs.items()}

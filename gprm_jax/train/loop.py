@@ -19,7 +19,7 @@ from gprm_jax.model.io.folders import BEST, CHECKPOINTS
 from gprm_jax.progress import progress
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage import checkpoints
-from gprm_jax.storage.files import Path, copy_folder, move, remove
+from gprm_jax.storage.files import Path, copy_folder
 from gprm_jax.storage.scratch import scratch_folder
 from gprm_jax.train.learner import Learner, Metrics
 from gprm_jax.train.metrics import LogEntry, MetricsLog, Tracker
@@ -74,6 +74,7 @@ def train(
     """
     learner, settings = objective.learner, objective.learner.settings
     steps, done = settings.steps_for(len(records)), _resume(learner, folder / CHECKPOINTS)
+    hosts.on_leader(lambda: _prune_best(folder, done))
     writer = checkpoints.CheckpointWriter(folder / CHECKPOINTS, settings.keep_checkpoints)
     batches = _batches(objective, records, derive_seed(seed, title), range(done + 1, steps + 1))
     profiled_step = min(done + _PROFILE_AFTER + 1, steps) if profile else None
@@ -105,6 +106,7 @@ def train(
                 writer.save(step, learner.state())
             if stopping:
                 raise Preempted
+    hosts.on_leader(lambda: _prune_best(folder, steps))
     best = hosts.on_leader(lambda: best_score(folder / BEST))
     return _summary(title, history.rows) | ({"best": best} if best else {})
 
@@ -121,16 +123,26 @@ def _keep_if_best(learner: Learner, measured: Metrics, step: int, folder: Path) 
     best = hosts.on_leader(lambda: best_score(folder))
     if best and best["solutions"] != score["solutions"]:
         kept = folder.parent / f"best-on-{best['solutions']}-solutions" / str(best["step"])
-        log.warning(
-            f"F1 is now measured on other solutions, so the best weights so far move to {kept}."
-        )
-        hosts.on_leader(lambda: remove(kept))
-        hosts.on_leader(lambda: move(folder / kept.name, kept))
-    elif best and (best["f1"], best["step"]) >= (score["f1"], step):
+        log.warning(f"F1 is now measured on other solutions. The best weights so far are {kept}.")
+        hosts.on_leader(lambda: copy_folder(folder / kept.name, kept, last=checkpoints.MARKER))
+    elif best and best["f1"] > score["f1"]:
         return
-    writer = checkpoints.CheckpointWriter(folder)
+    writer = checkpoints.CheckpointWriter(folder, keep=step)  # all, for `_prune_best` to choose
     writer.save(step, {"weights": learner.trainable}, score)
     writer.wait()  # otherwise a killed job could lose these weights, yet resume past them
+    hosts.on_leader(lambda: _prune_best(folder.parent, step))
+
+
+def _prune_best(stage: Path, now: int) -> None:
+    """Keep only the weights that were the best at step `now`, or at a checkpoint before it.
+
+    A run may resume from any of its checkpoints, and its best must then be what it was there.
+    """
+    bests = checkpoints.committed_steps(stage / BEST)
+    moments = [step for step in checkpoints.committed_steps(stage / CHECKPOINTS) if step < now]
+    kept = {max((s for s in bests if s <= moment), default=None) for moment in [*moments, now]}
+    for step in set(bests) - kept:
+        checkpoints.discard(stage / BEST / str(step))
 
 
 def batch_records(records: Sequence[Record], seed: int, size: int, step: int) -> Sequence[Record]:

@@ -25,6 +25,7 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import BadRow, read_rows, read_traces
 from gprm_jax.storage.files import as_path
+from gprm_jax.storage.results import Results
 from gprm_jax.text.trace import is_scorable
 from gprm_jax.train.loop import batch_records
 
@@ -167,6 +168,10 @@ def test_only_a_written_verdict_counts(tiny):
     assert request.messages[0].content == "p x [CORRECT] Judge: y"
 
 
+def results_in(folder):
+    return Results(as_path(folder / "results.jsonl"), {})
+
+
 def test_mining_keeps_only_disagreements_between_written_verdicts(tiny, tmp_path):
     answers = [[YES, NO], [YES, YES], [YES, "hm"], [YES, f"{NO}..."], [NO, NO], ["hm", "hm"]]
     model = Scripted(tiny.tokenizer, answers)
@@ -175,7 +180,7 @@ def test_mining_keeps_only_disagreements_between_written_verdicts(tiny, tmp_path
     settings = MiningSettings(samples=2, chunk_size=4)
     for _ in ("mined", "read back, with no answers left"):
         funnel, protocol = Funnel("Mining"), Protocol(template=SHORT_TEMPLATE)
-        [kept] = hard_steps(model, protocol, steps, settings, 0, as_path(tmp_path), funnel, None)
+        [kept] = hard_steps(model, protocol, steps, settings, 0, results_in(tmp_path), funnel, None)
         assert (funnel.rows_in, funnel.rows_out) == (6, 1)
         assert funnel.dropped == {
             "every verdict is right": 3,
@@ -190,7 +195,7 @@ def test_pairs_prefer_the_true_verdict_and_have_as_many_of_each(tiny, tmp_path):
     model.clear = lambda: None
     steps = list(labelled_steps(Trace(f"p{n}", ["x"], labels=[n < 5]) for n in range(7)))
     given = Protocol(template=SHORT_TEMPLATE), steps, MiningSettings(samples=4), 0
-    pairs = list(preference_pairs(model, *given, as_path(tmp_path), Funnel("Pairs"), None))
+    pairs = list(preference_pairs(model, *given, results_in(tmp_path), Funnel("Pairs"), None))
     texts = [(p.trace.labels[0], *map(tiny.tokenizer.decode, p[2:])) for p in pairs]
     yes, no = f"b {YES}<|im_end|>", f"a {NO}<|im_end|>"
     assert sorted(texts) == [(False, no, yes)] * 2 + [(True, yes, no)] * 2
@@ -205,7 +210,7 @@ def test_sampling_keeps_no_step_that_training_would_drop(tiny, tmp_path, sample)
         labelled_steps(Trace(p, ["x"], labels=[n % 2 == 0]) for n, p in enumerate(problems))
     )
     protocol, funnel = Protocol(template=SHORT_TEMPLATE, max_new_tokens=16), Funnel("")
-    given = protocol, steps, MiningSettings(samples=2, keep=2), 0, as_path(tmp_path), funnel
+    given = protocol, steps, MiningSettings(samples=2, keep=2), 0, results_in(tmp_path), funnel
     kept = list(sample(model, *given, RowLimit("the key", 64)))
     assert [record.trace.problem for record in kept] == ["short"] * 2
     assert funnel.dropped == {"too long for the key": 4}

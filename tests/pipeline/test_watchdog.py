@@ -51,7 +51,7 @@ def test_a_hang_on_one_host_ends_both_with_their_stacks_and_the_same_command_res
     with Job(*command, plant=HANG_IN_STEP_3, GPRM_HANG_TIMEOUT="20") as job:
         job.finish(status=75)
         waiting, hung = (file.read_text() for file in job.files)
-    assert "in planted_hang" in hung and "in _meet" in waiting
+    assert "in planted_hang" in hung and "in _all_gather" in waiting
     assert all('{"error": "The job has made no progress for 20 s' in log for log in (waiting, hung))
     assert run_job(*command).count("Resuming after step 2.") == 2
 

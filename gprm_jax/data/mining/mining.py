@@ -1,9 +1,9 @@
 """Hard mining: sampling a model on labelled steps, to keep those that get both verdicts."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grain
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -16,8 +16,7 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
-from gprm_jax.storage.chunks import run_in_chunks
-from gprm_jax.storage.files import Path
+from gprm_jax.storage.results import Identity, Result, Results
 
 
 class MiningSettings(Settings):
@@ -56,18 +55,20 @@ def hard_steps(
     steps: Sequence[Record],
     settings: MiningSettings,
     seed: int,
-    out: Path,
+    results: Results,
     funnel: Funnel,
     limit: RowLimit | None,
+    seeds: Sequence[int] | None = None,
 ) -> Iterator[Record]:
     """Sample the model on `steps`, and return an iterator of those that get both verdicts.
 
-    The sampling happens during this call, on all hosts, and is saved in chunks below `out`.
-    `funnel` is filled only as the iterator is consumed.
+    The sampling happens during this call, on all hosts, and is saved in `results`.
+    `funnel` is filled only as the iterator is consumed. `seeds` has one for each step, which
+    otherwise comes from the step's place.
     """
-    found = _mixed_groups(funnel.stage, engine, protocol, steps, settings, seed, out, lambda _: [])
-    found = partial(_within, limit, found, steps, protocol, engine.tokenizer)
-    return _kept(found, steps, funnel, lambda _: funnel.rows_out < (settings.keep or len(steps)))
+    found = _outcomes(funnel.stage, engine, protocol, steps, settings, seed, results, seeds=seeds)
+    fitting = _within(limit, found, steps, protocol, engine.tokenizer)
+    return _kept(fitting, steps, funnel, lambda _: funnel.rows_out < (settings.keep or len(steps)))
 
 
 def preference_pairs(
@@ -76,7 +77,7 @@ def preference_pairs(
     steps: Sequence[Record],
     settings: MiningSettings,
     seed: int,
-    out: Path,
+    results: Results,
     funnel: Funnel,
     limit: RowLimit | None,
 ) -> Iterator[Record]:
@@ -90,30 +91,31 @@ def preference_pairs(
         sides = (group.label, not group.label)
         return [group.completions[group.verdicts.index(side)].ids for side in sides]
 
-    found = _mixed_groups(funnel.stage, engine, protocol, steps, settings, seed, out, pair)
-    found = partial(_within, limit, found, steps, protocol, engine.tokenizer)
-    sides = Counter(result["label"] for result in found() if "label" in result)
+    found = _outcomes(funnel.stage, engine, protocol, steps, settings, seed, results, pair)
+    fitting = partial(_within, limit, found, steps, protocol, engine.tokenizer)
+    sides = Counter(result["label"] for result in fitting() if "label" in result)
     each = min(sides[True], sides[False], (settings.keep or len(steps)) // 2)
     return _kept(
-        found, steps, funnel, lambda label: funnel.labels["right" if label else "wrong"] < each
+        fitting(), steps, funnel, lambda label: funnel.labels["right" if label else "wrong"] < each
     )
 
 
-def _mixed_groups(
+def _outcomes(
     title: str,
     engine: Engine,
     protocol: Protocol,
     steps: Sequence[Record],
     settings: MiningSettings,
     seed: int,
-    out: Path,
-    answers_to_keep: Callable[[Group], list[tuple[int, ...]]],
-) -> Callable[[], Iterator[dict[str, Any]]]:
-    """Sample the candidate steps, and return a function that reads back each one's outcome."""
+    results: Results,
+    answers_to_keep: Callable[[Group], list[tuple[int, ...]]] = lambda _: [],
+    seeds: Sequence[int] | None = None,
+) -> Iterable[Result]:
+    """Sample the candidate steps, and return each one's outcome."""
     count = min(settings.candidates or len(steps), len(steps))
     order = grain.MapDataset.range(len(steps) or 1).shuffle(derive_seed(seed, "mining") % 2**32)
 
-    def outcome(index: int, group: Group | None) -> dict[str, Any]:
+    def outcome(index: int, group: Group | None) -> Result:
         if group is None:
             return {"dropped": "too long"}
         if group.has_both_verdicts:
@@ -123,29 +125,35 @@ def _mixed_groups(
         is_wrong = (not group.label) in group.verdicts
         return {"dropped": "every verdict is wrong" if is_wrong else "no verdict was written"}
 
-    def try_chunk(places: Sequence[int]) -> list[dict[str, Any]]:
+    def seed_of(index: int) -> int:
+        return seeds[index] if seeds else derive_seed(seed, "mining", index)
+
+    def sample(indices: Sequence[int]) -> list[Result]:
         engine.clear()
-        indices = [order[place] for place in places]
-        seeds = [derive_seed(seed, "mining", index) for index in indices]
-        records = [steps[index] for index in indices]
-        groups = sample_groups(engine, protocol, records, seeds, settings.samples)
+        records, own_seeds = [steps[index] for index in indices], list(map(seed_of, indices))
+        groups = sample_groups(engine, protocol, records, own_seeds, settings.samples)
         return list(map(outcome, indices, groups))
 
-    return run_in_chunks(title, out, count, settings.chunk_size, try_chunk)
+    def identify(index: int) -> Identity:
+        record = steps[index]  # a result names its step by the index, so that must be the same too
+        return Identity(record.name, [record.trace.to_dict(), index, seed_of(index)])
+
+    candidates, size = [order[place] for place in range(count)], settings.chunk_size
+    return results.fill_together(candidates, sample, identify, title=title, chunk_size=size)
 
 
 def _within(
     limit: RowLimit | None,
-    found: Callable[[], Iterator[dict[str, Any]]],
+    found: Iterable[Result],
     steps: Sequence[Record],
     protocol: Protocol,
     tokenizer: ChatTokenizer,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Result]:
     """Yield the outcomes in `found`, marking as dropped the steps too long to train on.
 
     The limit is applied after sampling, so the stored samples stay valid for any row length.
     """
-    for result in found():
+    for result in found:
         if limit and "index" in result:
             trace, step, *_ = steps[result["index"]]
             request = protocol.rollout_request(tokenizer, trace, step or 0, 1, 0)
@@ -157,12 +165,12 @@ def _within(
 
 
 def _kept(
-    found: Callable[[], Iterator[dict[str, Any]]],
+    found: Iterable[Result],
     steps: Sequence[Record],
     funnel: Funnel,
     has_room_for: Callable[[bool], bool],
 ) -> Iterator[Record]:
-    for result in found():
+    for result in found:
         funnel.rows_in += 1
         if "dropped" in result or not has_room_for(result["label"]):
             funnel.dropped[result.get("dropped", "there are enough of its kind")] += 1

@@ -21,6 +21,7 @@ from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.chunks import run_in_chunks
 from gprm_jax.storage.files import Path, move
 from gprm_jax.storage.fingerprint import formerly
+from gprm_jax.storage.results import Results
 
 
 def mine(job: DataJob, model_name: str | None) -> Report:
@@ -55,7 +56,8 @@ def mine(job: DataJob, model_name: str | None) -> Report:
         settings, funnel = recipe.mining_settings(), job.funnel("Mining", "steps")
         folder = _chunks_for(job, model, cases, settings.model_dump())
         engine, limit = _engine(job, model), recipe.row_limit("grpo")
-        hard = hard_steps(engine, job.protocol, cases, settings, recipe.seed, folder, funnel, limit)
+        saved = Results(folder / "results.jsonl", {"model": model})
+        hard = hard_steps(engine, job.protocol, cases, settings, recipe.seed, saved, funnel, limit)
         cases = list(hard)
     return job.write(replace(c.trace, id=c.name, targets=(c.step or 0,)) for c in cases)
 

@@ -12,22 +12,27 @@ from gprm_jax.model.io.folders import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMA
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.recipe import STAGES, Recipe, Stage
 from gprm_jax.storage.checkpoints import MARKER, DamagedCheckpoint, committed_steps
-from gprm_jax.storage.chunks import has_chunks
 from gprm_jax.storage.files import (
     Path,
+    copy_file,
+    copy_folder,
     entries,
+    move,
     read_versioned,
     remove,
     write_versioned,
 )
+from gprm_jax.storage.outputs import meta_file
 from gprm_jax.train.loop import best_score
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 
-MODELS = ("untrained", *STAGES, BEST)  # the names under which a run evaluates its models
-EXPORTED = "exported.json"  # records which checkpoint the export in `hf/` was made from
+EXPORTED = "exported.json"  # marks a finished export, and records which weights it holds
+REPORT = "report.json"
+RESULTS = "results.jsonl"  # a sampling stage's results
+SUPERSEDED = "superseded"  # the folder for work whose inputs have changed
 GIVEN_TRACES = "given_traces"  # copies of the traces that `run_recipe` was given in memory
 
 
@@ -111,29 +116,55 @@ class RunFolder:
     def is_finished(self, stage: str) -> bool:
         return (self.path / stage / STAGE_SUMMARY).exists()
 
-    def predates_fitting(self) -> bool:
-        """Return whether the model was exported, scored or reported without a threshold stage."""
-        written = any((self.path / name).exists() for name in (EXPORTED, "report.json"))
-        return (written or self.has_work("evaluation")) and not entries(self.path / "threshold")
-
-    def tie_to_weights(self, stage: str, model: StoredModel) -> None:
-        """Record that a stage works on `model`, and remove what it did for any other weights."""
-        record, origin = self.path / stage / "weights.json", model.reference()["weights"]
-        if not record.exists() or read_versioned(record)["weights"] != origin:
-            remove(self.path / stage / STAGE_SUMMARY)
-            remove(self.path / stage)
-            write_versioned(record, {"weights": origin})
-
     def has_work(self, stage: str) -> bool:
         """Return whether a stage has saved anything that is costly to make again."""
         folder = self.path / stage
-        if stage == "evaluation":
-            return any(has_chunks(folder / model) for model in MODELS)
+        if stage in STAGES:
+            return bool(committed_steps(folder / CHECKPOINTS))
         if stage == "hf":
             return (folder / "config.json").exists() and (self.path / EXPORTED).exists()
-        return has_chunks(folder) or (
-            stage != "base" and bool(committed_steps(folder / CHECKPOINTS))
-        )
+        return _holds_results(folder)
+
+    def set_aside(self, names: Sequence[str]) -> None:
+        """Move files and folders of the run, which are named in the order made, to `superseded/`.
+
+        The last goes first, so that a kill leaves no work without that which it was made from.
+        """
+        whole = (name for name in names if name.rpartition("/")[0] not in names)
+        if not (present := [name for name in whole if (self.path / name).exists()]):
+            return
+        numbers = (e.name for e in entries(self.path / SUPERSEDED) if e.name.isdigit())
+        target = self.path / SUPERSEDED / str(max(map(int, numbers), default=0) + 1)
+        for stage in STAGES:
+            if f"{stage}/{STAGE_SUMMARY}" in present:  # it trains on, and will prune its result
+                _copy_result(self.path / stage, target / stage)
+        for name in reversed(present):
+            move(self.path / name, target / name)
+        log.info(f"Work that is out of date is done again. The old is kept in {target}.")
+
+
+def _holds_results(folder: Path) -> bool:
+    """Return whether there is a file below `folder` that does more than describe the work."""
+    found = [entry for entry in entries(folder) if not entry.name.startswith(".")]
+    notes = {folder / STAGE_SUMMARY, meta_file(folder / RESULTS)}
+    return any(
+        _holds_results(entry) if entry.is_dir() else entry.stat().length > 0
+        for entry in found
+        if entry not in notes
+    )
+
+
+def _copy_result(stage: Path, target: Path) -> None:
+    """Copy a training stage's folder as a model, with only its last and its best checkpoint."""
+    target.mkdir(parents=True, exist_ok=True)
+    for entry in entries(stage):
+        if entry.name in (CHECKPOINTS, BEST):
+            for step in map(str, committed_steps(entry)[-1:]):
+                copy_folder(entry / step, target / entry.name / step, last=MARKER)
+        elif entry.is_dir():
+            copy_folder(entry, target / entry.name)
+        elif entry.name != STAGE_SUMMARY:
+            copy_file(entry, target / entry.name)
 
 
 def require_best(exists: bool) -> None:

@@ -2,21 +2,20 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from gprm_jax import hosts, preemption
 from gprm_jax.data.datasets import (
-    MARKER,
     Dataset,
     LabelledSteps,
     Record,
     labelled_steps,
     write_dataset,
 )
-from gprm_jax.data.mining.mining import hard_steps, preference_pairs
+from gprm_jax.data.mining.mining import MiningSettings, hard_steps, preference_pairs
 from gprm_jax.data.preparation import prepare
 from gprm_jax.data.stats import Funnel, show_funnel
 from gprm_jax.errors import GprmError, InputError
@@ -28,14 +27,15 @@ from gprm_jax.model.io.folders import BEST, RUN_MARKER
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, training_mesh
 from gprm_jax.pipeline.export import add_scores_to_card, export_run
-from gprm_jax.pipeline.run.changes import record_recipe
+from gprm_jax.pipeline.run.changes import record_recipe, record_weights
 from gprm_jax.pipeline.run.evaluation import (
     RunJudge,
     evaluate_run,
     held_out_solutions,
     warn_if_lopsided,
 )
-from gprm_jax.pipeline.run.folder import RunFolder, Summary
+from gprm_jax.pipeline.run.folder import REPORT, RESULTS, RunFolder, Summary
+from gprm_jax.pipeline.run.stages import FINAL
 from gprm_jax.pipeline.run.threshold import (
     fit_threshold,
     scores_at_both_thresholds,
@@ -46,10 +46,13 @@ from gprm_jax.pipeline.run.validation import validation_solutions
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.recipe import STAGES, Recipe, Stage
+from gprm_jax.seeds import derive_seed
+from gprm_jax.storage import migrate
 from gprm_jax.storage.checkpoints import DamagedCheckpoint
-from gprm_jax.storage.files import Path, read_versioned, write_versioned
+from gprm_jax.storage.files import Path, write_versioned
 from gprm_jax.storage.lock import exclusive
-from gprm_jax.storage.result_file import require_output_folder
+from gprm_jax.storage.outputs import require_output_folder
+from gprm_jax.storage.results import Results
 from gprm_jax.train.judge_task import FROM_PYTHON, RewardFunction
 from gprm_jax.train.metrics import Tracker
 from gprm_jax.train.weights_and_biases import WandbTracker, require_wandb, wandb_tracker
@@ -134,6 +137,10 @@ class Run:
         others = recipe.evaluation.others if recipe.evaluation else {}
         self.others = {key: Source(name, recipe.data.columns()) for key, name in others.items()}
         sources |= {f"evaluation.others.{key}": source for key, source in self.others.items()}
+        # A set on the hub is left out, as any commit to it would keep the run from resuming.
+        excluded = {f"data.exclude.{name}": Source(name) for name in recipe.data.exclude}
+        sources |= {key: source for key, source in excluded.items() if source.path.exists()}
+        self.named: dict[str, Source | StoredModel] = dict(sources)  # by recipe key
         self.fingerprints = hosts.on_leader(
             lambda: {key: source.fingerprint() for key, source in sources.items()}
         )
@@ -151,7 +158,7 @@ class Run:
         self.dtype = compute_dtype(recipe.dtype, self.mesh)
         if self.given:
             self.protocol.check_supported(self.given.tokenizer)
-            self.fingerprints["model"] = self.given.fingerprint()
+            self.named["model"], self.fingerprints["model"] = self.given, self.given.fingerprint()
 
     def execute(self, only: Stage | None) -> Summary:
         """Run the stages that are not yet finished, and return the run's report."""
@@ -208,13 +215,13 @@ class Run:
         data_for = partial(self.folder.training_data, recipe=recipe)
         if recipe.sft:
             report["sft"] = once("sft", partial(training.sft, data_for("sft")))
-            model = models["sft"] = self.folder.trained("sft")
+            model = models["sft"] = self._trained("sft")
         if recipe.dpo and only != "sft":
             report["pairs"] = _show_funnels(once("pairs", partial(self._make_pairs, model)))
             pairs, held_out = data_for("dpo"), Dataset(self.path / "pairs" / "validation")
             if len(pairs):
                 report["dpo"] = once("dpo", partial(training.dpo, model, pairs, held_out))
-                model = models["dpo"] = self.folder.trained("dpo")
+                model = models["dpo"] = self._trained("dpo")
             else:
                 report["dpo"] = _skipped(report["pairs"], "there are no pairs for both verdicts")
                 log.info(f"DPO is skipped: {report['dpo']['skipped']}.")
@@ -223,7 +230,7 @@ class Run:
                 report["mining"] = _show_funnels(once("mining", partial(self._mine, model)))
             if len(steps := data_for("grpo")):
                 report["grpo"] = once("grpo", partial(training.grpo, model, steps))
-                model = models["grpo"] = self.folder.trained("grpo")
+                model = models["grpo"] = self._trained("grpo")
             else:
                 report["grpo"] = _skipped(report["mining"], "on no step were both verdicts sampled")
                 log.info(f"GRPO is skipped: {report['grpo']['skipped']}.")
@@ -231,37 +238,40 @@ class Run:
             raise GprmError("No stage had anything to train on. The funnel above says why.")
         return models
 
+    def _trained(self, stage: Stage) -> StoredModel:
+        """Return a finished stage's model, whose weights are an input of the later stages."""
+        model = self.folder.trained(stage)
+        self._record_weights(stage, model)
+        return model
+
+    def _record_weights(self, name: str, model: StoredModel) -> None:
+        weights = model.weights_fingerprint
+        hosts.on_leader(lambda: record_weights(self.folder, self.recipe, name, weights))
+
     def _export_and_evaluate(self, models: dict[str, StoredModel], report: Summary) -> None:
         """Fit and export the last or the best of `models`, score them all, and write the report."""
         recipe, outputs = self.recipe, report.pop("outputs")
         *_, model = models.values()
         if recipe.exports_best:
             best = self.folder.best([stage for stage in STAGES if stage in models])
-            if best.reference()["weights"] != model.reference()["weights"]:
+            if best.weights_fingerprint != model.weights_fingerprint:
                 model, models = best, models | {BEST: best}
+        self._record_weights(FINAL, model)
         threshold = self._settle_threshold(model)
         if recipe.export:
             outputs |= export_run(self.folder, model, self.mesh, recipe.export.dtype)
         if recipe.evaluation:
             report |= self.folder.once("evaluation", partial(self._evaluate, models))
             hosts.on_leader(lambda: add_scores_to_card(self.path / "hf", model))
-        if threshold:
-            report["threshold"] = threshold | scores_at_both_thresholds(report)
-        report["outputs"] = outputs | {"report": str(self.path / "report.json")}
-        hosts.on_leader(lambda: write_versioned(self.path / "report.json", report))
+        report["threshold"] = threshold | scores_at_both_thresholds(report)
+        report["outputs"] = outputs | {"report": str(self.path / REPORT)}
+        hosts.on_leader(lambda: write_versioned(self.path / REPORT, report))
 
-    def _settle_threshold(self, model: StoredModel) -> Summary | None:
-        """Fit the threshold of `model` and save it with the weights, and return the summary.
-
-        A model whose results come from a version without this stage is left as it is.
-        """
-        folder = self.folder
-        if hosts.on_leader(folder.predates_fitting):
-            return None
-        hosts.on_leader(lambda: folder.tie_to_weights("threshold", model))
+    def _settle_threshold(self, model: StoredModel) -> Summary:
+        """Fit the threshold of `model` and save it with the weights, and return the summary."""
         held_out = map(self.dataset, ("validation", "test"))
         fit = partial(fit_threshold, self.recipe, self._judge(model), *held_out)
-        summary = folder.once("threshold", fit)
+        summary = self.folder.once("threshold", fit)
         fitted = FittedThreshold(summary["value"], summary["unfitted"])
         hosts.on_leader(lambda: save_threshold(model, fitted if summary["fitted"] else None))
         return summary
@@ -288,6 +298,7 @@ class Run:
     def begin(self) -> Training:
         """Record the recipe, prepare the data and the starting model, and return a `Training`."""
         recipe = self.recipe
+        hosts.on_leader(lambda: migrate.upgrade_run(self.path, self.named, recipe.sets_threshold))
         hosts.on_leader(
             lambda: record_recipe(self.folder, recipe, self.protocol, self.fingerprints)
         )
@@ -312,12 +323,14 @@ class Run:
 
     def _prepare(self, out: Path, check: Callable[[], None]) -> Summary:
         """Write the data sets, and warn if they replace others that SFT has begun on."""
-        marker = out / "sft" / MARKER
-        before = read_versioned(marker) if marker.exists() and self.folder.has_work("sft") else None
+        before = None
+        if self.folder.has_work("sft"):
+            with suppress(InputError):  # it may be made again because it is damaged
+                before = _digest(self.dataset("sft"))
         summary = prepare(
             self.recipe.data, self.recipe.seed, out, check, self.recipe.label(self.protocol)
         )
-        if before and before != read_versioned(marker):
+        if before is not None and before != _digest(self.dataset("sft")):
             log.warning(
                 "The data for SFT was prepared again, and differs from what SFT has trained on, "
                 "because this version reads or makes it differently. Later steps use the new data."
@@ -338,11 +351,24 @@ class Run:
         local = LocalModel(model, self.dtype, self.recipe.engine, self.mesh)
         return local.open_engine("file", record)
 
+    def _samples(self, model: StoredModel, settings: MiningSettings, out: Path) -> Results:
+        """Return the store in `out` of what `model` samples for mining or for pairs."""
+        origin = {
+            "model": model,
+            "protocol": self.protocol.model_dump(mode="json"),
+            "dtype": self.recipe.dtype,  # as written, since a run may resume on other devices
+            "seed": self.recipe.seed,
+            "samples": settings.samples,
+        }
+        return Results(out / RESULTS, origin)
+
     def _mine(self, model: StoredModel, out: Path) -> Summary:
         assert self.recipe.mining
         settings, seed, funnel = self.recipe.mining, self.recipe.seed, Funnel("Mining", "steps")
-        engine, limit = self.engine(model), self.recipe.row_limit("grpo")
-        hard = hard_steps(engine, self.protocol, self.steps(), settings, seed, out, funnel, limit)
+        sample = partial(
+            hard_steps, self.engine(model), self.protocol, limit=self.recipe.row_limit("grpo")
+        )
+        hard = sample(self.steps(), settings, seed, self._samples(model, settings, out), funnel)
         return {"funnels": [_store(out / "data", hard, funnel)]}
 
     def _make_pairs(self, model: StoredModel, out: Path) -> Summary:
@@ -353,14 +379,19 @@ class Run:
         labelled = labelled_steps(record.trace for record in self.dataset("validation"))
         held_out = list(islice(labelled, settings.validation))
         first, second = Funnel("Pairs", "steps"), Funnel("Validation pairs", "steps")
-        pairs = sample(self.steps(), settings, seed, out, first)
-        checks = sample(held_out, settings, seed, out / "held_out", second)
+        results = partial(self._samples, model, settings)
+        pairs = sample(self.steps(), settings, seed, results(out), first)
+        checks = sample(held_out, settings, seed, results(out / "held_out"), second)
         return {
             "funnels": [
                 _store(out / "data", pairs, first),
                 _store(out / "validation", checks, second),
             ]
         }
+
+
+def _digest(records: Iterable[Record]) -> int:
+    return derive_seed([derive_seed(record.trace.to_dict()) for record in records])
 
 
 def _skipped(sampling: Summary, usual_reason: str) -> Summary:

@@ -1,0 +1,120 @@
+"""What each stage of a run is made from, and so which stages a change outdates.
+
+An input is a dotted recipe key, which stands for every key below it and for the contents of any
+file that it names. Three kinds of input are worked out, not written in the recipe: `LABEL`,
+`SETS_THRESHOLD` and `weights_key`.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from gprm_jax.model.io.folders import STAGE_SUMMARY
+from gprm_jax.pipeline.run.folder import EXPORTED, REPORT
+from gprm_jax.recipe import STAGES, Recipe
+
+LABEL = "label"  # the kind of label that a trace needs for the stages after SFT
+SETS_THRESHOLD = "sets_threshold"  # whether the recipe gives the threshold, so that none is fitted
+FINAL = "final"  # the checkpoint that is exported
+
+_HOW_TRAINING_RUNS = (
+    "rows_per_device",
+    "remat",
+    "attention",
+    "validate_every",
+    "validation_size",
+    "checkpoint_every",
+    "keep_checkpoints",
+)
+# The keys that decide how a run is laid out or watched, or that only `gprm data` reads.
+FREE_TO_CHANGE = (
+    *("mesh", "engine", "validation", "wandb", "teacher", "cases"),
+    *(f"{stage}.{key}" for stage in STAGES for key in _HOW_TRAINING_RUNS),
+)
+
+
+def length_keys(stage: str) -> tuple[str, ...]:
+    """Return the keys that say how long a training stage is."""
+    return f"{stage}.steps", f"{stage}.epochs"
+
+
+def weights_key(name: str) -> str:
+    """Return the input that stands for the weights that a stage ended with, or the `FINAL` ones."""
+    return f"weights.{name}"
+
+
+# A change to one of these asks for the work that depends on it to be done again, however costly.
+SUPERSEDING = frozenset(
+    {"export.checkpoint", "threshold_fit", "threshold_fit.solutions", SETS_THRESHOLD}
+    | {key for stage in STAGES for key in length_keys(stage)}
+    | {weights_key(name) for name in (*STAGES, FINAL)}
+)
+
+
+class Work(NamedTuple):
+    """A stage, or a part of one that can be made again by itself, and its inputs."""
+
+    files: tuple[str, ...]  # where it is kept in the run folder
+    keys: tuple[str, ...] = ()
+    reads: tuple[str, ...] = ()  # earlier work, whose inputs are its own too
+    excluding: tuple[str, ...] = ()  # keys below `keys` that it does not read
+    is_costly: bool = False  # if true, a change is refused once any of it is saved
+
+    def has_input(self, key: str) -> bool:
+        """Return whether it reads `key`, or a key in the section `key`."""
+        if _is_within(key, (*self.excluding, *FREE_TO_CHANGE)):
+            return False
+        return _is_within(key, self.keys) or any(_is_within(own, [key]) for own in self.keys)
+
+
+def declared_work(recipe: Recipe) -> dict[str, Work]:
+    """Return all the work of a run by name, in the order in which it is done."""
+    # A tokenizer that is made from scratch learns from the second stage's text, not its labels.
+    scratch = () if recipe.model else ("from_scratch", "data.stage2")
+    fitting = "threshold_fit", SETS_THRESHOLD
+    last_weights = "export.checkpoint", weights_key("grpo"), weights_key(FINAL)
+    return {
+        "data": Work(("data",), ("seed", "data"), excluding=("data.stage2",)),
+        "steps": Work(("data/steps", f"data/{STAGE_SUMMARY}"), ("data.stage2", LABEL), ("data",)),
+        "base": Work(("base",), ("model", "lora", "dtype", "protocol", *scratch), ("data",)),
+        **_training("sft", "base"),
+        **_sampling("pairs", after="sft", before="dpo", datasets=("data", "validation")),
+        **_training("dpo", "pairs kept"),
+        **_sampling("mining", after="dpo", before="grpo", datasets=("data",)),
+        **_training("grpo", "mining kept"),
+        "threshold": Work(("threshold",), (*fitting, *last_weights), ("grpo end",)),
+        "hf": Work((EXPORTED, "hf", "adapter"), ("export",), ("threshold",), is_costly=True),
+        "evaluation": Work(("evaluation",), ("evaluation",), ("threshold",), is_costly=True),
+        "report": Work((REPORT,), reads=("hf", "evaluation")),
+    }
+
+
+def _training(stage: str, reads: str) -> dict[str, Work]:
+    """Declare a stage's checkpoints, which suit any length, and its end, which does not."""
+    length = length_keys(stage)
+    return {
+        stage: Work((stage,), (stage,), (reads,), excluding=length, is_costly=True),
+        f"{stage} end": Work((f"{stage}/{STAGE_SUMMARY}",), length, (stage,)),
+    }
+
+
+def _sampling(stage: str, after: str, before: str, datasets: Iterable[str]) -> dict[str, Work]:
+    """Declare a stage's samples, and the choice among them of the records to train on."""
+    keep, reads = f"{stage}.keep", ("steps", f"{after} end")
+    chosen = tuple(f"{stage}/{name}" for name in (*datasets, STAGE_SUMMARY))
+    return {
+        stage: Work((stage,), (stage, weights_key(after)), reads, (keep,), is_costly=True),
+        f"{stage} kept": Work(chosen, (keep, f"{before}.row_length"), (stage,)),
+    }
+
+
+def outdated_work(declared: dict[str, Work], changed: Collection[str]) -> dict[str, set[str]]:
+    """Return the work that has any of the `changed` keys among its inputs, with those keys."""
+    found: dict[str, set[str]] = {}
+    for name, work in declared.items():
+        inherited = (found[earlier] for earlier in work.reads)
+        found[name] = set(filter(work.has_input, changed)).union(*inherited)
+    return {name: keys for name, keys in found.items() if keys}
+
+
+def _is_within(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
