@@ -16,6 +16,48 @@ PATIENCE = 600  # only so that a hang fails instead of blocking the suite
 SLICE_HOST = Path(__file__).with_name("slice_host.py")
 
 
+def short_recipe(smoke_run):
+    """The arguments for a few steps or chunks of every stage, from a model that writes verdicts."""
+    return [
+        "smoke",
+        f"model={smoke_run}/hf",
+        "data.arithmetic={train: 24, validation: 2, test: 2}",
+        "sft={steps: 6, checkpoint_every: 2, learning_rate: 1.0e-3, warmup_steps: 0}",
+        "mining={candidates: 8, chunk_size: 4}",
+        "grpo={steps: 2, checkpoint_every: 1, validation_size: 1}",
+        "validation.solutions=0",
+        "evaluation={chunk_size: 1, untrained: false}",
+    ]
+
+
+def once_written(file, lines, action="os.kill(os.getpid(), signal.SIGKILL)"):
+    """A plant that takes `action` after the step or chunk that brings `file` to `lines` lines."""
+    return f"""
+import os, pathlib, signal
+from gprm_jax import preemption
+
+def requested(real=preemption.requested, file=pathlib.Path("{file}")):
+    if file.exists() and file.read_text().count("\\n") >= {lines}:
+        {action}
+    return real()
+
+preemption.requested = requested
+"""
+
+
+def killed_before_commit(checkpoint):
+    """A plant that kills the process when it has saved a checkpoint's arrays but not its marker."""
+    return f"""
+import os, signal, sys
+
+def watch(event, arguments):
+    if event == "open" and str(arguments[0]) == "{checkpoint}/.commit.json.partial":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(watch)
+"""
+
+
 class Job(ExitStack):
     """Several hosts are numbered as on a TPU slice. Each first runs the Python code `plant`.
 

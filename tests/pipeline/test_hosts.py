@@ -1,11 +1,10 @@
 """Two processes of two devices each, numbered as on a TPU slice, against one process."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
-from processes import PATIENCE, Job, run_job
+from processes import PATIENCE, Job, once_written, run_job
 from safetensors.numpy import load_file
 from support import gprm, read_lines, write_lines
 
@@ -23,21 +22,21 @@ def assert_same_training(folder, expected, tolerance):
     np.testing.assert_allclose(*norms, rtol=50 * tolerance, atol=tolerance)
 
 
-def test_two_hosts_that_are_killed_run_the_whole_pipeline_as_one_does(smoke_run, tmp_path):
-    runs = on_two, on_one = tmp_path / "two", tmp_path / "one"
-    with Job("run", "smoke", "--out", on_two) as job:
-        job.wait_until((on_two / "sft/checkpoints/40/commit.json").exists)
-    log = run_job("run", "smoke", "--out", on_two, fresh=True)
-    assert log.count("Resuming after step") == 2 and "Warning" not in log
-    assert_same_training(on_two / "sft", smoke_run / "sft", 1e-3)
-    # The later stages start from the same weights: SFT's rounding adds up to other samples.
-    shutil.copytree(on_two, on_one)
-    for stage in ("mining", "grpo", "hf", "evaluation"):
-        shutil.rmtree(on_one / stage)
-    for marker in ("exported.json", "report.json"):
-        (on_one / marker).unlink()
-    gprm("run", "smoke", "--out", on_one)
-    assert_same_training(on_two / "grpo", on_one / "grpo", 1e-5)
+def test_two_hosts_that_are_killed_fall_back_from_damage_and_end_as_one_does(
+    short, short_run, tmp_path
+):
+    command, runs = ["run", *short, "--out", tmp_path], (tmp_path, short_run)
+    stalled = once_written(tmp_path / "sft/metrics.jsonl", 5, "signal.pause()")
+    with Job(*command, plant=stalled) as job:
+        job.wait_until((tmp_path / "sft/checkpoints/4/commit.json").exists)
+    files = (file for file in tmp_path.glob("sft/checkpoints/4/adam_mean/**/*") if file.is_file())
+    max(files, key=lambda file: file.stat().st_size).write_bytes(b"")
+    log = run_job(*command, fresh=True)
+    assert log.count("is damaged (part of adam_mean") == log.count("Resuming after step 2.") == 2
+    warnings = [line for line in log.splitlines() if "Warning" in line]
+    assert all("is damaged" in line or "too few solutions" in line for line in warnings)
+    for stage in ("sft", "grpo"):
+        assert_same_training(tmp_path / stage, short_run / stage, 1e-5)
     two, one = (json.loads((run / "report.json").read_text()) for run in runs)
     assert two["mining"] == one["mining"]
     assert two["evaluation"] == one["evaluation"]
@@ -46,23 +45,20 @@ def test_two_hosts_that_are_killed_run_the_whole_pipeline_as_one_does(smoke_run,
         np.testing.assert_allclose(two[name], one[name], atol=5e-4)
 
 
-def test_a_host_without_work_keeps_pace_in_every_stage(smoke_run, tmp_path):
-    options = [f"model={smoke_run}/sft", "sft.steps=3", "sft.learning_rate=1e-3", "grpo.steps=2"]
+def test_a_host_without_work_keeps_pace_in_every_stage(short, tmp_path):
+    options = [*short, "sft.steps=2", "validation.solutions=1", "evaluation.limit=1"]
     options += [
         f"{stage}.{key}=1" for stage in ("sft", "grpo") for key in ("batch_size", "validation_size")
     ]
-    options += ["mining.chunk_size=1", "mining.candidates=4", "evaluation.limit=1", "mesh.tensor=2"]
-    options += ["pairs={candidates: 16, validation: 1}"]
+    options += ["mining={chunk_size: 1, candidates: 4}", "pairs={candidates: 16, validation: 1}"]
     options += ["dpo={steps: 2, batch_size: 1, learning_rate: 1.0e-4, row_length: 512}"]
-    run_job("run", "smoke", *options, "--out", tmp_path / "two")
-    gprm("run", "smoke", *options, "mesh.tensor=1", "--out", tmp_path / "one")
+    run_job("run", *options, "mesh.tensor=2", "--out", tmp_path / "two")
+    gprm("run", *options, "export=null", "evaluation=null", "--out", tmp_path / "one")
     for stage in ("sft", "dpo", "grpo"):
         assert_same_training(tmp_path / "two" / stage, tmp_path / "one" / stage, 1e-5)
 
 
-def test_uneven_hosts_stop_together_and_one_host_resumes_with_the_same_examples(
-    smoke_run, tmp_path
-):
+def test_uneven_hosts_stop_together_and_one_host_resumes_with_the_same_examples(short, tmp_path):
     def trace(number, steps):
         fields = {
             "steps": ["a"] * steps,
@@ -72,33 +68,17 @@ def test_uneven_hosts_stop_together_and_one_host_resumes_with_the_same_examples(
         return {"problem": f"Ada has {number} pens.", **fields}
 
     data = write_lines(tmp_path / "data.jsonl", [trace(n, 1 + 11 * (n % 2)) for n in range(8)])
-    options = [f"model={smoke_run}/sft", f"data.train={data}", "data.validation_share=0"]
-    options += [
-        "sft.steps=40",
-        "sft.batch_size=2",
-        "sft.learning_rate=1e-4",
-        "sft.checkpoint_every=99",
-    ]
-    command = ["sft", "smoke", *options, "--out"]
-    with Job(*command, tmp_path / "moved") as job:
-        job.wait_for_step(tmp_path / "moved/sft", 8)
-        job.hosts[1].terminate()
-        job.finish(status=143)
-    on_two_hosts = column(tmp_path / "moved/sft", "examples")
-    assert 1 + 12 in on_two_hosts and len(on_two_hosts) < 40
-    assert f"Resuming after step {len(on_two_hosts)}." in gprm(*command, tmp_path / "moved").stderr
+    options = [f"data.train={data}", "data.arithmetic=null", "data.validation_share=0"]
+    options += ["sft={steps: 8, batch_size: 2, learning_rate: 1.0e-4, checkpoint_every: 99}"]
+    command, moved = ["sft", *short, *options, "--out"], tmp_path / "moved"
+    on_one_host = "HOST == 1 and os.kill(os.getpid(), signal.SIGTERM)"
+    stopped = once_written(moved / "sft/metrics.jsonl", 4, on_one_host)
+    run_job(*command, moved, status=143, plant=stopped)
+    on_two_hosts = column(moved / "sft", "examples")
+    assert 1 + 12 in on_two_hosts and len(on_two_hosts) == 4
+    assert "Resuming after step 4." in gprm(*command, moved).stderr
     gprm(*command, tmp_path / "unbroken")
-    assert_same_training(tmp_path / "moved/sft", tmp_path / "unbroken/sft", 1e-4)
-
-
-def test_hosts_agree_to_fall_back_from_a_damaged_checkpoint(smoke_run, tmp_path):
-    run = shutil.copytree(smoke_run, tmp_path / "run")
-    (run / "sft/summary.json").unlink()
-    files = (file for file in (run / "sft/checkpoints/100/adam_mean").rglob("*") if file.is_file())
-    max(files, key=lambda file: file.stat().st_size).write_bytes(b"")
-    log = run_job("sft", "smoke", "--out", run)
-    assert log.count("is damaged (part of adam_mean") == log.count("Resuming after step 80.") == 2
-    assert_same_training(run / "sft", smoke_run / "sft", 1e-4)
+    assert_same_training(moved / "sft", tmp_path / "unbroken/sft", 1e-4)
 
 
 FROM_PYTHON = """
@@ -109,18 +89,18 @@ def on_metrics(stage, row):
     raise KeyError("in the callback")
 
 traces = (Trace(f"p{n}", ["a"], labels=[True], analyses=["fine"]) for n in range(8))
-overrides = {"model": sys.argv[1], "sft.steps": 2, "data.validation_share": 0}
+overrides = {"sft.steps": 2, "data.validation_share": 0}
 try:
     given = {"overrides": overrides, "train": traces, "on_metrics": on_metrics}
-    run_recipe("smoke", sys.argv[2], distributed=True, **given)
+    run_recipe("smoke", sys.argv[1], distributed=True, **given)
 except GprmError as error:
     print("Stopped:", error)
 sys.exit()
 """
 
 
-def test_run_recipe_trains_on_two_hosts_and_a_failing_callback_stops_both(smoke_run, tmp_path):
-    with Job(smoke_run / "hf", tmp_path, plant=FROM_PYTHON) as job:
+def test_run_recipe_trains_from_scratch_on_two_hosts_and_a_failing_callback_stops_both(tmp_path):
+    with Job(tmp_path, plant=FROM_PYTHON) as job:
         assert [host.wait(PATIENCE) for host in job.hosts] == [0, 0], job.log
         assert job.log.count("Stopped: Host 0 failed (KeyError: 'in the callback')") == 2
     assert column(tmp_path / "sft", "examples") == [4]
@@ -136,7 +116,7 @@ if HOST == int(sys.argv[2]):
 print("met", hosts.gather(jax.process_index()), flush=True)
 sys.exit()
 """
-QUICK_TO_GIVE_UP = {"plant": MEETING, "GPRM_HEARTBEAT_TIMEOUT": "4"}
+QUICK_TO_GIVE_UP = {"plant": MEETING, "devices": 1, "GPRM_HEARTBEAT_TIMEOUT": "4"}
 
 
 def test_a_slow_host_is_waited_for():

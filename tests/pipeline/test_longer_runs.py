@@ -4,15 +4,25 @@ import json
 import re
 import shutil
 
+import jax
+import jax.numpy as jnp
 import pytest
 import yaml
 from support import gprm, read_lines
 
-from gprm_jax import InputError, Judge, run_recipe
+from gprm_jax import Judge, run_recipe
+from gprm_jax.data.datasets import Record
+from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.model_card import model_card
+from gprm_jax.pipeline.run.changes import record_recipe
 from gprm_jax.pipeline.run.validation import LiveJudge
-from pipeline.test_from_python import Stop, stop_at
+from gprm_jax.recipe import load_recipe
+from gprm_jax.storage.files import as_path
+from gprm_jax.text.trace import Trace
+from gprm_jax.train.loop import Validation, train
+from pipeline.fake_stages import Folder, steps_in
+from pipeline.test_from_python import Stop
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -24,59 +34,98 @@ def run(smoke_run, tmp_path):
     return shutil.copytree(smoke_run, tmp_path / "run")
 
 
-def test_more_steps_continue_a_finished_run_and_redo_what_depends_on_it(smoke_run, run, capsys):
+def test_more_steps_continue_a_finished_run_and_redo_what_depends_on_it(
+    short_run, tmp_path, capsys
+):
+    run = shutil.copytree(short_run, tmp_path / "run")
     (run / "hf/notes.txt").write_text("mine")
-    overrides = {"sft.steps": 104, "grpo.steps": 1, "evaluation.untrained": False}
-    report = run_recipe("smoke", run, overrides=overrides)
+    overrides = {"sft.steps": 10, "sft.keep_checkpoints": 1, "grpo.steps": 1}
+    report = run_recipe(run / "recipe.yaml", run, overrides=overrides)
     log, rows = capsys.readouterr().err, read_lines(run / "sft/metrics.jsonl")
-    assert rows[:100] == read_lines(smoke_run / "sft/metrics.jsonl") and len(rows) == 104
-    rates = [f"{rows[step - 1]['learning_rate']:.2g}" for step in (100, 101, 104)]
-    assert "was {} at step 100, is {} at step 101, and ends at {}.".format(*rates) in log
-    assert "Resuming after step 100." in log and "Mining 32/32" in log
+    assert rows[:6] == read_lines(short_run / "sft/metrics.jsonl") and len(rows) == 10
+    rates = [f"{rows[step - 1]['learning_rate']:.2g}" for step in (6, 7, 10)]
+    assert "was {} at step 6, is {} at step 7, and ends at {}.".format(*rates) in log
+    assert "Resuming after step 6." in log and "Mining 8/8" in log
     assert report["grpo"]["steps"] == 1 and list(report["evaluation"]) == ["sft", "grpo"]
-    old, new, kept = ((f / WEIGHTS).read_bytes() for f in (smoke_run, run, run / "superseded/1"))
+    old, new, kept = ((f / WEIGHTS).read_bytes() for f in (short_run, run, run / "superseded/1"))
     assert kept == old != new and (run / "superseded/1/hf/notes.txt").exists()
-    assert StoredModel(run / "superseded/1/grpo").checkpoint.name == "4"
-
-
-def test_a_length_below_what_is_done_is_refused_and_epochs_count_too(run, capsys):
-    before = (run / "run.json").read_text()
-    for overrides, named in [
-        ({"grpo.steps": 3}, "has already done 4 steps"),
-        ({"grpo.steps": None, "grpo.epochs": 0.1}, "has already done 4 steps"),
-        ({"grpo.steps": 5, "grpo.clip": 0.1}, "grpo.clip was"),
-    ]:
-        with pytest.raises(InputError, match=named):
-            run_recipe("smoke", run, overrides=overrides)
-    assert (run / "run.json").read_text() == before and not (run / "superseded").exists()
-    mined = run_recipe("smoke", run, overrides={"grpo.epochs": 2})["mining"]["funnels"][0]
-    assert "GRPO still has 4 steps" in capsys.readouterr().err
-    longer = {"grpo.steps": None, "grpo.epochs": 19 / mined["rows_out"], "evaluation": None}
-    assert run_recipe("smoke", run, overrides=longer)["grpo"]["steps"] == 5
-    assert "Mining 32/32" not in capsys.readouterr().err
-
-
-def test_a_length_that_was_raised_too_far_can_be_taken_back(smoke_run, run):
-    with pytest.raises(Stop):
-        run_recipe("smoke", run, overrides={"grpo.steps": 9999}, on_metrics=stop_at(5))
-    assert run_recipe("smoke", run, overrides={"evaluation": None})["grpo"]["steps"] == 4
-    assert (run / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
-
-
-def test_asking_for_a_best_checkpoint_that_is_not_there_moves_nothing(run):
     for stage in ("sft", "grpo"):
-        shutil.rmtree(run / stage / "best")
-    with pytest.raises(InputError, match="no best checkpoint"):
-        run_recipe("smoke", run, overrides={"export.checkpoint": "best"})
-    assert (run / WEIGHTS).exists() and not (run / "superseded").exists()
+        models = (StoredModel(folder / stage) for folder in (short_run, run / "superseded/1"))
+        assert len({model.fingerprint() for model in models}) == 1
 
 
-def test_the_best_weights_on_other_solutions_are_set_aside(run, capsys):
-    [best] = (run / "grpo/best").iterdir()
-    overrides = {"grpo.steps": 5, "validation.solutions": 2, "evaluation": None}
-    assert run_recipe("smoke", run, overrides=overrides)["grpo"]["best"]["solutions"] == 2
-    kept = run / "grpo/best-on-8-solutions" / best.name
-    assert str(kept) in capsys.readouterr().err and StoredModel(kept).checkpoint
+class Counting:
+    """An objective and its learner, whose one weight is the number of the last step."""
+
+    max_length = 1
+
+    def __init__(self, settings):
+        self.learner, self.settings, self.trainable = self, settings, {"step": jnp.zeros(1)}
+        self.mesh = jax.make_mesh((1,), ("data",))
+
+    def prepare(self, records):
+        return records
+
+    def step(self, prepared, step, rate):
+        self.trainable = {"step": jnp.full(1, step, jnp.float32)}
+        return {"examples": 1, "too_long": 0, "tokens": 1, "unshared_tokens": 1}
+
+    def state(self):
+        return {"weights": self.trainable}
+
+    release_state = state
+
+    def set_state(self, state):
+        self.trainable = state["weights"]
+
+
+def count_to(steps, run, killed_at=None, solutions=8, f1=lambda step: step):
+    """Run SFT's real loop and bookkeeping on `Counting`, and return the stage's summary."""
+    sft = {"steps": steps, "validate_every": 20, "checkpoint_every": 50, "keep_checkpoints": 2}
+    recipe, folder = load_recipe("smoke", {"sft": sft}), Folder(as_path(run))
+    objective, records = Counting(recipe.sft), [Record(Trace("p", ["a"]))]
+
+    def validate():
+        return Validation({"f1": f1(int(objective.trainable["step"][0])), "solutions": solutions})
+
+    def kill(stage, row, analyses):
+        if row["step"] == killed_at:
+            raise Stop
+
+    record_recipe(folder, recipe, Protocol(), {})
+    return folder.once(
+        "sft", lambda out: train("SFT", objective, records, validate, 0, out, trackers=[kill])
+    )
+
+
+def test_a_lengthened_stage_keeps_its_finished_checkpoint_and_its_best(tmp_path):
+    count_to(100, tmp_path)
+    finished = (tmp_path / "sft/checkpoints/100/commit.json").read_text()
+    assert count_to(200, tmp_path)["best"]["step"] == 200
+    assert steps_in(tmp_path / "sft/checkpoints") == [150, 200]
+    assert steps_in(tmp_path / "sft/best") == [140, 200]
+    kept = tmp_path / "superseded/1/sft"
+    assert steps_in(kept / "checkpoints") == steps_in(kept / "best") == [100]
+    assert (kept / "checkpoints/100/commit.json").read_text() == finished
+    assert len(read_lines(kept / "metrics.jsonl")) == 100
+
+
+@pytest.mark.parametrize("solutions", [8, 2])
+def test_the_best_follows_the_checkpoint_that_a_run_resumes_from(tmp_path, solutions):
+    first = count_to(100, tmp_path)
+    with pytest.raises(Stop):
+        count_to(400, tmp_path, killed_at=125, solutions=solutions)
+    assert steps_in(tmp_path / "sft/best")[-1] == 120
+    assert count_to(100, tmp_path) == first and first["best"]["step"] == 100
+    assert steps_in(tmp_path / "sft/best")[-1] == 100
+
+
+def test_the_best_weights_on_other_solutions_are_set_aside(tmp_path, capsys):
+    count_to(20, tmp_path)
+    best = count_to(21, tmp_path, solutions=2, f1=lambda _: 0)["best"]
+    assert best == {"step": 21, "f1": 0, "solutions": 2}
+    kept = tmp_path / "sft/best-on-8-solutions"
+    assert str(kept / "20") in capsys.readouterr().err and steps_in(kept) == [20]
 
 
 def test_f1_during_training_is_that_of_the_export(smoke_run, tmp_path):

@@ -8,9 +8,16 @@ import subprocess
 import pytest
 from processes import Job
 from safetensors.numpy import load_file, save_file
-from support import COMMAND, environment, error_of, gprm, write_lines
+from support import COMMAND, environment, write_lines
 
+from gprm_jax import InputError, run_recipe
 from gprm_jax.model.io.stored import StoredModel
+from gprm_jax.pipeline.run.run import Run, run_stages
+from gprm_jax.recipe import load_recipe
+from gprm_jax.storage.files import as_path
+from pipeline.test_from_python import Stop
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 @pytest.fixture
@@ -18,13 +25,21 @@ def run(smoke_run, tmp_path):
     return shutil.copytree(smoke_run, tmp_path / "run")
 
 
-def test_mining_says_that_its_steps_are_too_long_and_a_longer_row_brings_them_back(run):
+def test_mining_says_that_its_steps_are_too_long_and_a_longer_row_brings_them_back(
+    short, short_run, tmp_path, capsys
+):
+    def grpo(override):
+        return run_stages(load_recipe(short[0], [*short[1:], override]), as_path(run), "grpo")
+
+    run = shutil.copytree(short_run, tmp_path / "run")
     mined = json.loads((run / "mining/summary.json").read_text())
     for later in ("grpo", "hf", "evaluation"):
         shutil.rmtree(run / later)
-    log = gprm("grpo", "smoke", "grpo.row_length=64", "--out", run).stderr
+    grpo("grpo.row_length=64")
+    log = capsys.readouterr().err
     assert "GRPO is skipped: the steps worth training on are too long for grpo.row_length" in log
-    report = json.loads(gprm("grpo", "smoke", "grpo.steps=1", "--json", "--out", run).stdout)
+    assert "already holds 8 results" in log
+    report = grpo("grpo.steps=1")
     assert report["mining"]["funnels"] == mined["funnels"] and report["grpo"]["too_long"] == 0
 
 
@@ -41,11 +56,12 @@ def test_a_run_folder_loads_its_last_finished_stage(run, capsys):
     assert "SFT is unfinished, at step 100" in capsys.readouterr().err
 
 
-def test_lora_warns_of_a_base_whose_end_token_is_untrained(run, tmp_path):
+def test_lora_warns_of_a_base_whose_end_token_is_untrained(run, tmp_path, capsys):
     def warnings(out):
         options = [f"model={run}/hf", "lora.rank=2", "sft.steps=1", "sft.learning_rate=1e-5"]
-        log = gprm("sft", "smoke", *options, "--out", tmp_path / out).stderr
-        return [line for line in log.splitlines() if "end token" in line]
+        recipe = load_recipe("smoke", [*options, "validation.solutions=0"])
+        run_stages(recipe, as_path(tmp_path / out), "sft")
+        return [line for line in capsys.readouterr().err.splitlines() if "end token" in line]
 
     assert warnings("sound") == []
     weights = load_file(run / "hf/model.safetensors")
@@ -84,12 +100,13 @@ def test_preparing_shows_its_progress_and_stops_on_sigterm(tmp_path, hosts):
     ("name", "length"),
     [("model.safetensors", None), ("model.safetensors", 9000), ("config.json", None)],
 )
-def test_an_export_that_has_lost_a_part_is_repaired(smoke_run, run, name, length):
+def test_an_export_that_has_lost_a_part_is_repaired(smoke_run, run, capsys, name, length):
     mine = [run / "hf/README.md", run / "hf/model.gguf"]
     for file in mine:
         file.write_text("mine")
     os.truncate(run / "hf" / name, length) if length else (run / "hf" / name).unlink()
-    assert "The export lacks" in gprm("run", "smoke", "--out", run).stderr
+    run_recipe("smoke", run)
+    assert "The export lacks" in capsys.readouterr().err
     assert (run / "hf" / name).read_bytes() == (smoke_run / "hf" / name).read_bytes()
     assert [file.read_text() for file in mine] == ["mine", "mine"]
     assert not (run / ".spare-export").exists()
@@ -105,12 +122,15 @@ def test_a_damaged_data_set_is_one_message_with_a_remedy_that_works(run, harm):
         records.write_bytes(
             content[:300] + bytes(300) + content[600:] if harm == "zeroed" else content[:300]
         )
-    message = error_of("run", "smoke", "--out", run)
+    with pytest.raises(InputError) as raised:
+        run_recipe("smoke", run)
+    message = str(raised.value)
     assert f"{run}/data/test cannot be read" in message
     assert f"remove {run}/data/summary.json" in message
     if harm == "cut":
         (run / "data/summary.json").unlink()
-        gprm("run", "smoke", "--out", run)
+        assert run_recipe("smoke", run)["data"]["test"] == 16
+        assert not (run / "superseded").exists()
 
 
 @pytest.mark.parametrize("kilobytes", [400, 1500])  # full while preparing, and at a checkpoint
@@ -130,10 +150,16 @@ def test_a_full_disk_is_one_message(tmp_path, kilobytes):
     ("labels", "said"),
     [([True], "0 with an error and 1 without"), ([False] * 9 + [True], "says little")],
 )
-def test_a_held_out_set_that_gives_no_f1_is_named_before_training(tmp_path, labels, said):
+def test_a_held_out_set_that_gives_no_f1_is_named_before_training(
+    tmp_path, capsys, monkeypatch, labels, said
+):
+    def stop(*_):
+        raise Stop
+
     rows = [
         {"problem": f"{n}", "steps": ["a"], "labels": [label]} for n, label in enumerate(labels)
     ]
-    options = [f"data.test={write_lines(tmp_path / 'test.jsonl', rows)}", "sft.steps=1"]
-    log = gprm("sft", "smoke", *options, "--out", tmp_path / "run").stderr
-    assert log.index(said) < log.index("SFT 1/1")
+    monkeypatch.setattr(Run, "_train", stop)
+    with pytest.raises(Stop):
+        run_recipe("smoke", tmp_path / "run", test=rows)
+    assert said in capsys.readouterr().err

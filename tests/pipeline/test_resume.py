@@ -1,66 +1,81 @@
+"""Runs that are killed, stopped or damaged end as an unbroken one does."""
+
 import json
+import random
 import shutil
 import signal
-import subprocess
-import sys
 from functools import partial
 
 import jax.numpy as jnp
 import pytest
-from processes import Job
-from support import ROOT, environment, error_of, gprm, read_lines, write_lines
+from processes import PATIENCE, Job, killed_before_commit, once_written
+from support import error_of, gprm, read_lines, write_lines
 
-from gprm_jax import GprmError, InputError
-from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.pipeline.run.changes import record_recipe
-from gprm_jax.pipeline.run.folder import RunFolder
+from gprm_jax import GprmError, InputError, run_recipe
 from gprm_jax.pipeline.run.run import Run, run_stages
-from gprm_jax.recipe import Recipe, load_recipe
+from gprm_jax.recipe import load_recipe
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import as_path
-from gprm_jax.storage.result_file import ResultFile
+from gprm_jax.storage.results import Identity, Results
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 WEIGHTS = "hf/model.safetensors"
 
 
-def test_sigkill_at_random_moments_changes_no_bit():
-    script = [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--kills", "4", "--seed", "1"]
-    done = subprocess.run(script, capture_output=True, text=True, env=environment())
-    assert done.returncode == 0, done.stdout + done.stderr
-    result = json.loads(done.stdout)
-    assert result["identical"] == dict.fromkeys(["weights", "examples", "losses", "scores"], True)
-    assert [kill["stage"] for kill in result["kills"]] == ["sft", "sft", "grpo", "grpo"]
-    assert any(kill["left_half_a_save"] for kill in result["kills"])
+def outcome(run):
+    rows = [row for stage in ("sft", "grpo") for row in read_lines(run / stage / "metrics.jsonl")]
+    return {
+        "weights": (run / WEIGHTS).read_bytes(),
+        "steps": [(row["batch"], row["loss"]) for row in rows],
+        "samples": read_lines(run / "mining/results.jsonl"),
+        "scores": json.loads((run / "report.json").read_text())["evaluation"],
+    }
 
 
-def test_sigterm_saves_at_the_next_step_and_a_second_job_is_refused(smoke_run, tmp_path):
-    command = ["run", "smoke", "sft.checkpoint_every=1000", "--out", tmp_path]
-    with Job(*command, hosts=1, devices=1) as job:
-        job.wait_for_step(tmp_path / "sft", 5)
-        job.hosts[0].send_signal(signal.SIGSTOP)  # held still, so that it outlasts the second job
+def test_sigkill_in_any_stage_changes_no_bit(short, short_run, tmp_path):
+    rng, half_saved = random.Random(1), tmp_path / "grpo/checkpoints/2"
+    for plant in [
+        once_written(tmp_path / "sft/metrics.jsonl", rng.randrange(4, 7)),
+        once_written(tmp_path / "mining/results.jsonl", 4),
+        killed_before_commit(half_saved),
+    ]:
+        with Job("run", *short, "--out", tmp_path, hosts=1, devices=1, plant=plant) as job:
+            assert job.hosts[0].wait(PATIENCE) == -signal.SIGKILL, job.log
+    assert "already holds 4 results" in job.log
+    assert any(half_saved.iterdir()) and not (half_saved / "commit.json").exists()
+    assert "Resuming after step 1." in gprm("run", *short, "--out", tmp_path).stderr
+    assert outcome(tmp_path) == outcome(short_run)
+
+
+def test_sigterm_saves_at_the_next_step_and_a_second_job_is_refused(short, short_run, tmp_path):
+    command = ["run", *short, "sft.checkpoint_every=1000", "--out", tmp_path]
+    waiting = once_written(tmp_path / "sft/metrics.jsonl", 3, "preemption._signalled.wait()")
+    with Job(*command, hosts=1, devices=1, plant=waiting) as job:
+        job.wait_for_step(tmp_path / "sft", 3)
         assert "job" in error_of(*command)
         job.hosts[0].terminate()
-        job.hosts[0].send_signal(signal.SIGCONT)
         assert "The same command resumes" in job.finish(status=143)
-    reached = len(read_lines(tmp_path / "sft/metrics.jsonl"))
-    assert checkpoints.committed_steps(as_path(tmp_path / "sft/checkpoints")) == [reached]
+    assert checkpoints.committed_steps(as_path(tmp_path / "sft/checkpoints")) == [3]
     gprm("sft", *command[1:], "--profile")
-    assert (
-        any((tmp_path / "sft/profile").rglob("*.xplane.pb")) and not (tmp_path / "mining").exists()
-    )
+    assert any((tmp_path / "sft/profile").rglob("*.xplane.pb"))
+    assert not (tmp_path / "mining").exists()
     gprm("grpo", *command[1:])
     gprm("export", tmp_path, tmp_path / "hf")
-    assert (tmp_path / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
+    assert (tmp_path / WEIGHTS).read_bytes() == (short_run / WEIGHTS).read_bytes()
 
 
-@pytest.mark.parametrize("lost", ["4/weights", "4"])
-def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(smoke_run, tmp_path, lost):
-    run = shutil.copytree(smoke_run, tmp_path / "run")
+@pytest.mark.parametrize("lost", ["2/weights", "2"])
+def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(
+    short_run, tmp_path, capsys, lost
+):
+    run = shutil.copytree(short_run, tmp_path / "run")
     shutil.rmtree(run / "hf")
     shutil.rmtree(run / "grpo/checkpoints" / lost)
-    log = gprm("run", "smoke", "--out", run).stderr
-    assert "checkpoints/4 is damaged" in log and "Resuming after step 2." in log
-    assert (run / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
+    run_recipe(run / "recipe.yaml", run)
+    log = capsys.readouterr().err
+    assert "checkpoints/2 is damaged" in log and "Resuming after step 1." in log
+    assert outcome(run) == outcome(short_run) and not (run / "superseded").exists()
 
 
 def test_values_that_changed_on_disk_are_noticed(tmp_path):
@@ -131,19 +146,32 @@ def test_a_checkpoint_that_never_reads_back_is_made_again_only_once(
     assert len(attempts) == 2
 
 
-def test_an_export_of_other_weights_is_made_again(smoke_run, tmp_path):
+def test_an_export_of_other_weights_is_set_aside_and_made_again(smoke_run, tmp_path):
     run = shutil.copytree(
         smoke_run, tmp_path / "run", ignore=shutil.ignore_patterns("hf", "exported.json")
     )
     gprm("export", run / "sft", run / "hf")
-    gprm("run", "smoke", "--out", run)
+    mine = (run / WEIGHTS).read_bytes()
+    run_recipe("smoke", run)
     assert (run / WEIGHTS).read_bytes() == (smoke_run / WEIGHTS).read_bytes()
+    assert (run / "superseded/1" / WEIGHTS).read_bytes() == mine
+
+
+def test_a_stage_that_ends_with_other_weights_is_exported_and_scored_again(short_run, tmp_path):
+    run = shutil.copytree(short_run, tmp_path / "run")
+    shutil.rmtree(run / "grpo/checkpoints/2")
+    shutil.copytree(run / "grpo/checkpoints/1", run / "grpo/checkpoints/2")
+    run_recipe(run / "recipe.yaml", run)
+    kept = run / "superseded/1"
+    assert (kept / WEIGHTS).read_bytes() == (short_run / WEIGHTS).read_bytes()
+    assert (kept / WEIGHTS).read_bytes() != (run / WEIGHTS).read_bytes()
+    assert all((folder / "evaluation/summary.json").exists() for folder in (kept, run))
 
 
 def test_a_kill_loses_none_of_the_retries_that_had_finished(tmp_path):
     def fill(answer):
-        results = ResultFile(as_path(tmp_path / "out"), {})
-        return list(results.fill("", lambda: [3, 2, 1], lambda items: map(answer, items)))
+        results, work = Results(as_path(tmp_path / "out"), {}), partial(map, answer)
+        return list(results.fill([3, 2, 1], work, lambda item: Identity(item, item), title=""))
 
     fill(lambda _: {"error": "outage"})
     with pytest.raises(ZeroDivisionError):
@@ -151,53 +179,25 @@ def test_a_kill_loses_none_of_the_retries_that_had_finished(tmp_path):
     assert fill(lambda _: {"try": 3}) == [{"try": 2}, {"try": 2}, {"try": 3}]
 
 
-def resolved(run, *overrides):
-    return load_recipe(str(run / "recipe.yaml"), ["protocol.threshold=0.5", *overrides])
-
-
-def record(run, recipe):
-    record_recipe(RunFolder(as_path(run)), recipe, Protocol(**recipe.protocol), {})
-
-
-@pytest.mark.parametrize(
-    ("override", "named"),
-    [
-        ("sft.learning_rate=0.5", "sft.learning_rate was 0.01 and is now 0.5"),
-        ("seed=3", "seed was 0 and is now 3"),
-        ("protocol.future=false", "protocol.future"),
-        ("data.arithmetic.train=9", "data.arithmetic.train"),
-        ("grpo=null", "grpo changed"),
-    ],
-)
-def test_a_changed_recipe_is_refused_by_name(smoke_run, tmp_path, override, named):
-    run = shutil.copytree(smoke_run, tmp_path / "run")
-    with pytest.raises(InputError, match=named):
-        record(run, resolved(run, override))
-    assert (run / "run.json").read_text() == (smoke_run / "run.json").read_text()
-
-
-def test_the_layout_and_stages_not_yet_begun_may_change(smoke_run, tmp_path):
-    later = shutil.ignore_patterns("grpo", "hf", "evaluation")
-    run = shutil.copytree(smoke_run, tmp_path / "run", ignore=later)
-    changed = resolved(
-        run, "mesh.tensor=2", "engine.slots=4", "sft.rows_per_device=2", "grpo.steps=9"
-    )
-    record(run, changed)
-    assert Recipe(**json.loads((run / "run.json").read_text())["recipe"]) == changed
-    assert (run / "sft/summary.json").exists() and (run / "mining/summary.json").exists()
-
-
-def test_changed_data_is_refused_by_name(smoke_run, tmp_path):
+def test_changed_data_is_refused_by_name(smoke_run, tmp_path, capsys):
     row = {"problem": "p", "steps": ["a"], "labels": [True], "analyses": ["fine"]}
-    data = write_lines(tmp_path / "data.jsonl", [row])
-    options = [f"model={smoke_run}/sft", f"data.train={data}", "sft.steps=1"]
-    gprm("sft", "smoke", *options, "--out", tmp_path / "run")
+    files = {
+        key: write_lines(tmp_path / f"{key}.jsonl", [row | {"problem": problem}])
+        for key, problem in [("train", "p"), ("exclude", "r")]
+    }
+    options = [f"model={smoke_run}/sft", "sft.steps=1", "validation.solutions=0"]
+    options += [f"data.train={files['train']}", f"data.exclude=[{files['exclude']}]"]
+
+    def sft(*more):
+        return run_stages(load_recipe("smoke", [*options, *more]), as_path(tmp_path / "run"), "sft")
+
+    sft()
+    capsys.readouterr()
     later = write_lines(tmp_path / "later.jsonl", [row | {"problem": "q"}, row])
-    report = gprm(
-        "sft", "smoke", *options, f"data.stage2={later}", "--json", "--out", tmp_path / "run"
-    )
-    assert json.loads(report.stdout)["data"]["steps"] == 2 and "SFT 1/1" not in report.stderr
-    write_lines(data, [row | {"labels": [False]}])
-    assert "contents of data.train changed" in error_of(
-        "sft", "smoke", *options, "--out", tmp_path / "run"
-    )
+    assert sft(f"data.stage2={later}")["data"]["steps"] == 2
+    log = capsys.readouterr().err
+    assert "SFT 1/1" not in log and "prepared again" not in log
+    for key, file in files.items():
+        write_lines(file, [row | {"labels": [False]}])
+        with pytest.raises(InputError, match=rf"contents of data\.{key}\S* changed"):
+            sft()
