@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from gprm_jax.errors import InputError, summarise
+from gprm_jax.storage import migrate
 from gprm_jax.storage.files import (
     Path,
     copy_folder,
@@ -29,8 +30,6 @@ MARKER = "gprm_data.json"
 _LABELS = {1: True, 0: False, -1: None}
 _CODES = {label: code for code, label in _LABELS.items()}
 _RECORDS_PER_FILE = 100_000
-# The fields that the first release lacked, with their unset values.
-_NEWER: dict[str, Any] = {"wrong_verdicts": [], "rewritten_from": -1, "final_answer_correct": -1}
 
 
 class Record(NamedTuple):
@@ -60,9 +59,7 @@ def write_dataset(folder: Path, records: Iterable[Record]) -> int:
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal count
         for row in map(_to_row, records):
-            # Unset fields that the first release lacked are left out, so equal data hashes alike.
-            known = {key: value for key, value in row.items() if _NEWER.get(key, ...) != value}
-            digest.update(json.dumps(known).encode())
+            digest.update(json.dumps(row).encode())
             count += 1
             yield row
 
@@ -101,7 +98,7 @@ class Dataset(Sequence[Record]):
         if isinstance(place, range):
             return [self[each] for each in place]
         with self._noticing_damage():
-            return _from_row(self._source[place])
+            return _from_row(migrate.upgrade_record(self._source[place]))
 
     def __iter__(self) -> Iterator[Record]:
         return map(self.__getitem__, range(self._length))
@@ -213,7 +210,6 @@ def _to_row(record: Record) -> dict[str, Any]:
 
 def _from_row(row: dict[str, Any]) -> Record:
     analyses = zip(row["analyses"], row["has_analysis"], strict=True)
-    row = _NEWER | row
     trace = Trace(
         row["problem"].decode(),
         [step.decode() for step in row["steps"]],
@@ -257,7 +253,7 @@ class LabelledSteps(Sequence[Record]):
         self.traces = Dataset(folder)
         index = read_versioned(folder / _INDEX_FILE)
         self._starts = [0, *accumulate(index["per_trace"])]
-        self.is_stepwise: bool = index.get("is_stepwise", True)
+        self.is_stepwise: bool = index["is_stepwise"]
 
     def __len__(self) -> int:
         return self._starts[-1]

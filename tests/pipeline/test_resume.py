@@ -42,7 +42,8 @@ def test_sigkill_in_any_stage_changes_no_bit(short, short_run, tmp_path):
     ]:
         with Job("run", *short, "--out", tmp_path, hosts=1, devices=1, plant=plant) as job:
             assert job.hosts[0].wait(PATIENCE) == -signal.SIGKILL, job.log
-    assert "already holds 4 results" in job.log
+            log = job.log
+    assert "already holds 4 results" in log
     assert any(half_saved.iterdir()) and not (half_saved / "commit.json").exists()
     assert "Resuming after step 1." in gprm("run", *short, "--out", tmp_path).stderr
     assert outcome(tmp_path) == outcome(short_run)
@@ -66,14 +67,11 @@ def test_sigterm_saves_at_the_next_step_and_a_second_job_is_refused(short, short
 
 
 @pytest.mark.parametrize("lost", ["2/weights", "2"])
-def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(
-    short_run, tmp_path, capsys, lost
-):
+def test_a_damaged_last_checkpoint_is_made_again_from_the_one_before(short_run, tmp_path, lost):
     run = shutil.copytree(short_run, tmp_path / "run")
     shutil.rmtree(run / "hf")
     shutil.rmtree(run / "grpo/checkpoints" / lost)
-    run_recipe(run / "recipe.yaml", run)
-    log = capsys.readouterr().err
+    log = gprm("run", run / "recipe.yaml", "--out", run).stderr
     assert "checkpoints/2 is damaged" in log and "Resuming after step 1." in log
     assert outcome(run) == outcome(short_run) and not (run / "superseded").exists()
 
