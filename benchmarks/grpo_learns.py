@@ -16,10 +16,10 @@ from itertools import islice
 
 import numpy as np
 
-from gprm_jax.data.datasets import Record, labelled_steps
 from gprm_jax.evaluate.scoring import bootstrap_interval
 from gprm_jax.pipeline.run.folder import RunFolder
 from gprm_jax.pipeline.run.run import Run
+from gprm_jax.read.datasets import Record, labelled_steps
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path
 from gprm_jax.train.grpo import Grpo, RewardedGroup

@@ -26,7 +26,6 @@ import jax
 import numpy as np
 
 from gprm_jax import Trace
-from gprm_jax.data.datasets import Record
 from gprm_jax.data.mining.rollouts import sample_groups
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.engine.programs import Cache, Decoded
@@ -39,6 +38,7 @@ from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.model.attention import paged
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import MeshSettings, decoding_mesh
+from gprm_jax.read.datasets import Record
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.recipe import load_recipe

@@ -16,13 +16,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gprm_jax.data.datasets import Record
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.config import Lora
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import MeshSettings, compute_dtype, training_mesh
 from gprm_jax.model.weights import is_adapter, random_weights, weight_specs
+from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
 from gprm_jax.train.learner import Learner

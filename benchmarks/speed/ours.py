@@ -9,7 +9,6 @@ import jax
 from laps import Workload, given_workload, jax_laps
 
 from gprm_jax import Judge
-from gprm_jax.data.datasets import Record
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings
 from gprm_jax.generate.load import engine_settings, open_engine
 from gprm_jax.generate.tasks import Task
@@ -19,6 +18,7 @@ from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.model.forest import Example
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import MeshSettings, training_mesh
+from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.grpo import Grpo, GrpoSettings
 from gprm_jax.train.learner import Learner

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from gprm_jax.data.datasets import Dataset, Record, write_dataset, write_steps
 from gprm_jax.data.overlap import Overlap, normalise
 from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped, Funnel
@@ -18,6 +17,7 @@ from gprm_jax.data.synthetic.gsm8k_errors import training_traces, with_and_witho
 from gprm_jax.errors import InputError
 from gprm_jax.judge.protocol.protocol import steps_to_imitate
 from gprm_jax.progress import progress
+from gprm_jax.read.datasets import Dataset, Record, write_dataset, write_steps
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import traces_in

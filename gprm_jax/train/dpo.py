@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from gprm_jax import hosts
-from gprm_jax.data.datasets import Record
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.forest import Example, Forest
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.read.datasets import Record
 from gprm_jax.train.learner import Learner, Metrics, PackedBatch
 from gprm_jax.train.programs import Arrays, Loss, MicroBatch
 from gprm_jax.train.settings import TrainSettings

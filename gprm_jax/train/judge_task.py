@@ -8,13 +8,13 @@ from typing import SupportsFloat
 from pydantic import field_validator
 
 from gprm_jax import watchdog
-from gprm_jax.data.datasets import Record
 from gprm_jax.data.mining.rollouts import Group, read_group, verdict_request
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Request
 from gprm_jax.generate.samples import Samples
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace, is_scorable
 from gprm_jax.train.grpo import GrpoSettings, Rewards
 

@@ -13,10 +13,10 @@ import grain
 import jax
 
 from gprm_jax import hosts, preemption
-from gprm_jax.data.datasets import Record
 from gprm_jax.errors import GprmError, InputError, Preempted
 from gprm_jax.model.io.folders import BEST, CHECKPOINTS
 from gprm_jax.progress import progress
+from gprm_jax.read.datasets import Record
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage import checkpoints
 from gprm_jax.storage.files import Path, copy_folder

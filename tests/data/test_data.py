@@ -8,7 +8,13 @@ import tensorflow_datasets as tfds
 from support import SHORT_TEMPLATE, Scripted, shared, write_lines
 
 from gprm_jax import InputError, Trace
-from gprm_jax.data.datasets import (
+from gprm_jax.data.mining.mining import MiningSettings, RowLimit, hard_steps, preference_pairs
+from gprm_jax.data.mining.rollouts import sample_groups
+from gprm_jax.data.preparation import DataSettings, prepare
+from gprm_jax.data.stats import Funnel
+from gprm_jax.data.synthetic import arithmetic
+from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.read.datasets import (
     Dataset,
     LabelledSteps,
     Record,
@@ -16,12 +22,6 @@ from gprm_jax.data.datasets import (
     write_dataset,
     write_steps,
 )
-from gprm_jax.data.mining.mining import MiningSettings, RowLimit, hard_steps, preference_pairs
-from gprm_jax.data.mining.rollouts import sample_groups
-from gprm_jax.data.preparation import DataSettings, prepare
-from gprm_jax.data.stats import Funnel
-from gprm_jax.data.synthetic import arithmetic
-from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import BadRow, read_rows, read_traces
 from gprm_jax.storage.files import as_path

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from gprm_jax import InputError, Trace
-from gprm_jax.data.datasets import Dataset, Record, write_dataset
 from gprm_jax.data.stats import Funnel, show_funnel
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.read.datasets import Dataset, Record, write_dataset
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import as_path

@@ -11,7 +11,6 @@ from processes import Job
 from support import error_of, gprm, read_lines, write_lines
 
 from gprm_jax import Trace
-from gprm_jax.data.datasets import Record
 from gprm_jax.data.mining.hard_cases import latest_cases, least_confident
 from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped, Funnel
@@ -20,6 +19,7 @@ from gprm_jax.data.teacher.synthesis import plan
 from gprm_jax.data.teacher.teacher import Teacher
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.read.datasets import Record
 from gprm_jax.recipe import load_recipe
 
 pytestmark = pytest.mark.usefixtures("impatient")

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from gprm_jax import Trace
-from gprm_jax.data.datasets import Record
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.pipeline.run import threshold as stage
 from gprm_jax.pipeline.run.evaluation import RunJudge, score_judgments
+from gprm_jax.read.datasets import Record
 from gprm_jax.recipe import load_recipe
 
 

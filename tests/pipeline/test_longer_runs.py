@@ -11,12 +11,12 @@ import yaml
 from support import gprm, read_lines
 
 from gprm_jax import Judge, run_recipe
-from gprm_jax.data.datasets import Record
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.model_card import model_card
 from gprm_jax.pipeline.run.changes import record_recipe
 from gprm_jax.pipeline.run.validation import LiveJudge
+from gprm_jax.read.datasets import Record
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path
 from gprm_jax.text.trace import Trace

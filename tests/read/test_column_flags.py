@@ -12,8 +12,8 @@ from support import CASES, read_lines, write_lines
 from gprm_jax import InputError, run_recipe
 from gprm_jax.cli import app
 from gprm_jax.cli.reading import _FLAGS
-from gprm_jax.data.datasets import Dataset
 from gprm_jax.pipeline.run.run import Run
+from gprm_jax.read.datasets import Dataset
 from gprm_jax.read.settings import ReadingSettings
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path, file_digest

@@ -14,10 +14,10 @@ from fake_gcs import ROOT, isolated
 from support import error_of, gprm, read_lines, shared, write_lines
 
 from gprm_jax import InputError, Trace
-from gprm_jax.data.datasets import Dataset
 from gprm_jax.data.overlap import Overlap
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Dropped, Funnel
+from gprm_jax.read.datasets import Dataset
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import traces_in
 from gprm_jax.read.readers import read_traces

@@ -142,7 +142,7 @@ def test_a_run_in_a_bucket_is_interrupted_resumed_and_loaded(gcs, tmp_path):
     import numpy as np
 
     from gprm_jax import load_model
-    from gprm_jax.data.datasets import Dataset
+    from gprm_jax.read.datasets import Dataset
 
     tokens = np.arange(12)[None]
     exported, trained = (load_model(f"{ROOT}/{name}")(tokens) for name in ("run/hf", "run"))

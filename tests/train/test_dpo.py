@@ -7,8 +7,8 @@ import pytest
 from support import SHORT_TEMPLATE, gprm, load_in_transformers, read_lines
 
 from gprm_jax import Trace
-from gprm_jax.data.datasets import Record
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.read.datasets import Record
 from gprm_jax.train.dpo import Dpo, DpoSettings
 from train.test_objectives import as_torch, assert_same, gradients_of, learner_of
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from support import SHORT_TEMPLATE, load_in_transformers, mesh_of, sizes_of
 
-from gprm_jax.data.datasets import Record
 from gprm_jax.generate.generator import Completion
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.forest import Example, pack
 from gprm_jax.model.weights import hf_name, unstack
+from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.construction import load_learner
 from gprm_jax.train.grpo import Grpo, GrpoSettings, RewardedGroup

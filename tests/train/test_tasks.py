@@ -8,10 +8,10 @@ import pytest
 from support import SHORT_TEMPLATE, Scripted, mesh_of, sizes_of
 
 from gprm_jax import InputError, Trace
-from gprm_jax.data.datasets import Record
 from gprm_jax.generate.generator import Request
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import Message
+from gprm_jax.read.datasets import Record
 from gprm_jax.train.construction import load_learner
 from gprm_jax.train.grpo import Grpo, GrpoSettings, Rewards
 from gprm_jax.train.judge_task import JudgeTask

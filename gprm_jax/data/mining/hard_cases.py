@@ -9,12 +9,12 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gprm_jax.data.datasets import Record
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.teacher.teacher import Teacher
 from gprm_jax.errors import InputError
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
+from gprm_jax.read.datasets import Record
 from gprm_jax.seeds import derive_seed
 from gprm_jax.text.trace import Trace, trained_steps
 

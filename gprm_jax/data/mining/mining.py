@@ -8,12 +8,12 @@ from typing import NamedTuple
 import grain
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from gprm_jax.data.datasets import Record
 from gprm_jax.data.mining.rollouts import Group, sample_groups
 from gprm_jax.data.stats import Funnel
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.read.datasets import Record
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
 from gprm_jax.storage.results import Identity, Result, Results

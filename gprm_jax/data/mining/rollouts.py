@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gprm_jax.data.datasets import Record
 from gprm_jax.generate.generator import Completion, LocalGenerator, Request
 from gprm_jax.generate.samples import Samples, sample_all
 from gprm_jax.judge.protocol.protocol import Protocol, opens_thought
 from gprm_jax.model.tokenizer import ChatTokenizer
+from gprm_jax.read.datasets import Record
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from gprm_jax import hosts
-from gprm_jax.data.datasets import Record, labelled_steps
 from gprm_jax.data.mining import hard_cases
 from gprm_jax.data.mining.mining import hard_steps
 from gprm_jax.data.teacher.estimate import FUTURE_TOKENS, Estimate
@@ -17,6 +16,7 @@ from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import judging_for, protocol_for
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.data.jobs import DataJob, Report
+from gprm_jax.read.datasets import Record, labelled_steps
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.chunks import run_in_chunks
 from gprm_jax.storage.files import Path, move

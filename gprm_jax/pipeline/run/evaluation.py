@@ -8,7 +8,6 @@ from functools import cache
 from itertools import islice, pairwise
 from typing import cast
 
-from gprm_jax.data.datasets import Dataset
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Case, balanced_sample
 from gprm_jax.evaluate.benchmarks.traces import BENCHMARK as TRACES
@@ -24,6 +23,7 @@ from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.pipeline.run.folder import Summary
+from gprm_jax.read.datasets import Dataset
 from gprm_jax.read.files.sources import Source
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, Results

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gprm_jax import hosts, preemption
-from gprm_jax.data.datasets import Dataset, LabelledSteps, Record
 from gprm_jax.errors import InputError, Preempted
 from gprm_jax.generate.load import SizesRecord
 from gprm_jax.model.io.folders import BEST, CHECKPOINTS, RUN_MARKER, STAGE_SUMMARY
 from gprm_jax.model.io.stored import StoredModel
+from gprm_jax.read.datasets import Dataset, LabelledSteps, Record
 from gprm_jax.recipe import STAGES, Recipe, Stage
 from gprm_jax.storage.checkpoints import MARKER, DamagedCheckpoint, committed_steps
 from gprm_jax.storage.files import (

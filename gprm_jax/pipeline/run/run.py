@@ -8,13 +8,6 @@ from functools import partial
 from itertools import islice
 
 from gprm_jax import hosts, preemption
-from gprm_jax.data.datasets import (
-    Dataset,
-    LabelledSteps,
-    Record,
-    labelled_steps,
-    write_dataset,
-)
 from gprm_jax.data.mining.mining import MiningSettings, hard_steps, preference_pairs
 from gprm_jax.data.preparation import prepare
 from gprm_jax.data.stats import Funnel, show_funnel
@@ -43,6 +36,13 @@ from gprm_jax.pipeline.run.threshold import (
 )
 from gprm_jax.pipeline.run.training import Training, start_from_scratch
 from gprm_jax.pipeline.run.validation import validation_solutions
+from gprm_jax.read.datasets import (
+    Dataset,
+    LabelledSteps,
+    Record,
+    labelled_steps,
+    write_dataset,
+)
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.recipe import STAGES, Recipe, Stage

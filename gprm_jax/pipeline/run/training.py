@@ -10,7 +10,6 @@ from typing import Any
 from jax.sharding import Mesh
 
 from gprm_jax import hosts
-from gprm_jax.data.datasets import LabelledSteps, Record
 from gprm_jax.data.preparation import has_label
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Chips, Sizes
@@ -21,6 +20,7 @@ from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.weights import random_weights, weight_specs
 from gprm_jax.pipeline.run.folder import RunFolder, Summary
 from gprm_jax.pipeline.run.validation import LiveJudge, validation_solutions
+from gprm_jax.read.datasets import LabelledSteps, Record
 from gprm_jax.recipe import Recipe, Stage
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import Path

@@ -6,7 +6,6 @@ from itertools import chain
 from typing import Any
 
 from gprm_jax import hosts
-from gprm_jax.data.datasets import Record
 from gprm_jax.evaluate.benchmarks.traces import BENCHMARK as TRACES
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.judge.choice import judging_for
@@ -14,6 +13,7 @@ from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
 from gprm_jax.pipeline.run.evaluation import balanced_traces, f1_and_accuracies, score_judgments
+from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine

@@ -186,7 +186,7 @@ class Place:
 
     def tfds_rows(self) -> Iterator[Row]:
         """Yield the records of the TFDS dataset's split."""
-        from gprm_jax.data.datasets import tfds_rows  # TFDS is slow to import
+        from gprm_jax.read.datasets import tfds_rows  # TFDS is slow to import
 
         for number, value in enumerate(tfds_rows(self.path, self._which or "train"), start=1):
             yield Row(f"{self.path.name}, record {number}", value)
