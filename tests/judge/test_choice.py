@@ -157,9 +157,7 @@ def test_a_one_pass_judge_thinks_if_it_can_unless_sft_teaches_it(tiny, monkeypat
 
 
 def test_a_template_that_fails_on_one_solution_fails_only_that_one():
-    template = (
-        "{{ current.text }}{% if problem == 'odd' %}{{ problem.__class__ }}{% endif %}"
-    )
+    template = "{{ current.text }}{% if problem == 'odd' %}{{ problem.__class__ }}{% endif %}"
     with serving(lambda _: "Verdict: [CORRECT]") as server:
         judge = Judge.from_pretrained(server.url, protocol={"template": template})
         odd, plain = judge.batch([Trace("odd", ["a"]), Trace("p", ["a"])])
