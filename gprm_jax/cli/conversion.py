@@ -25,13 +25,14 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Convert a Hugging Face model to an Orbax checkpoint."""
+    from gprm_jax.judge.saved import judge_files
     from gprm_jax.model.io.export import import_model
     from gprm_jax.model.io.stored import StoredModel
     from gprm_jax.model.sharding import storage_mesh
     from gprm_jax.storage.files import as_path
 
     model = StoredModel(source)
-    import_model(model, as_path(target), storage_mesh(model.config), overwrite)
+    import_model(model, as_path(target), storage_mesh(model.config), overwrite, judge_files(model))
     finish({"out": str(as_path(target))}, as_json)
 
 

@@ -19,7 +19,7 @@ from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.engine.reshard import move_to_decoding
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Purpose, Sizes, choose_sizes
 from gprm_jax.generate.generator import Generator
-from gprm_jax.generate.reply_cache import Remembering, ReplyStore
+from gprm_jax.generate.reply_cache import CachedGenerator, Remembering, ReplyCache, ReplyStore
 from gprm_jax.generate.scalar import ScalarScorer
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh
@@ -156,7 +156,7 @@ class LocalModel(Model):
         self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
     ) -> Generator:
         engine = self.open_engine(purpose, record)
-        return Remembering(engine, ReplyStore(replies, self.fingerprint())) if replies else engine
+        return CachedGenerator(engine, ReplyCache(replies, self, self.dtype)) if replies else engine
 
     def open_engine(self, purpose: Purpose, record: SizesRecord | None = None) -> Engine:
         """Check that the model and its KV cache fit the free memory, and load it as an engine."""
@@ -223,7 +223,7 @@ class EndpointModel(Model):
     def open(
         self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
     ) -> Generator:
-        return Endpoint(self._address, ReplyStore(replies, self.fingerprint()) if replies else None)
+        return Endpoint(self._address, ReplyCache(replies, self) if replies else None)
 
 
 class ServedModel(EndpointModel):

@@ -77,10 +77,6 @@ class JudgeChoice:
         generator = self.model.open(purpose, _record(results))
         return self.judging_class(generator, self.protocol, self.seed)
 
-    def context_tokens(self) -> int | None:
-        """Return the model's context."""
-        return self.model.context_tokens()
-
     def first_prompt(self, trace: Trace) -> str:
         """Return the prompt for the first step of `trace`, in the chat template if known."""
         return self.judging_class.first_prompt(self.model, self.protocol, trace)

@@ -8,7 +8,7 @@ from fake_endpoint import choices, scripted_teacher, serving
 from support import CASES, error_of, gprm, read_lines, shared, write_lines
 
 from gprm_jax import Candidate, InputError, Judge, Policy, best_of_n, guided_search
-from gprm_jax.generate.load import open_model
+from gprm_jax.generate.load import find_model
 from gprm_jax.grade.equivalence import reply
 from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
@@ -209,7 +209,7 @@ def searched(monkeypatch, tmp_path):
         problems = problems_to_search(
             Source(file, Columns(**columns)), None, None, False, Grading()
         )
-        job = Search(None, Grading(), None, None, PolicySettings(), None, "auto")
+        job = Search(None, Grading(), None, None, PolicySettings())
         return job.run(problems, "min", as_path(tmp_path / "out"))
 
     return search
@@ -447,8 +447,8 @@ def test_the_result_counts_mixed_rankings_and_an_idle_combine_is_named(
     servers, tmp_path, capsys, guided
 ):
     judge = JudgeChoice(servers[1].url, None, None, None, 0, "auto", None)
-    policy = open_model(servers[0].url)
-    job = Search(2, Grading(), judge, policy, PolicySettings(), None, "auto", guided)
+    policy = find_model(servers[0].url)
+    job = Search(2, Grading(), judge, policy, PolicySettings(), guided)
     show_search(job.run([Problem("0", "set", "p", "1", ())], "last", as_path(tmp_path / "out")))
     shown, said = capsys.readouterr()
     assert "In 1 problems, shares of votes" in shown

@@ -175,9 +175,9 @@ def test_a_cache_that_cannot_be_written_is_no_outage():
 def test_an_outage_while_fetching_an_adapters_base_may_pass(tiny_folder, monkeypatch):
     adapter = loading.StoredModel(tiny_folder)
     adapter.notes = {"base": {"name": "some/model", "weights": ""}}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=ConnectionError))
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", Mock(side_effect=ConnectionError))
     with pytest.raises(Unavailable):
-        adapter._base()
+        _ = adapter._base
 
 
 @pytest.mark.parametrize(("chips", "status"), [(0, 2), (4, 75)])

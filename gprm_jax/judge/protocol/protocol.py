@@ -15,10 +15,8 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Completion, Request
 from gprm_jax.judge.protocol import markers
 from gprm_jax.model.forest import Example
-from gprm_jax.model.io.stored import PROTOCOL_FILE, StoredModel
 from gprm_jax.model.tokenizer import PREFILL, RAW, ChatTokenizer, Message
 from gprm_jax.settings import Settings
-from gprm_jax.storage.files import read_versioned, versioned_json
 from gprm_jax.text.thoughts import without_thought
 from gprm_jax.text.trace import Trace, trained_steps
 
@@ -119,26 +117,6 @@ class Protocol(Settings):
         if len({self.messages(trace, step, [True, False], ()) for step in range(3)}) < 3:
             raise ValueError("template: the prompt does not show which step to judge ('current')")
 
-    @classmethod
-    def saved_with(cls, model: StoredModel) -> Self | None:
-        """Return the protocol saved with `model`, or None if it has none or only an assumed one."""
-        path = model.folder / PROTOCOL_FILE
-        if not path.exists():
-            return None
-        saved = read_versioned(path)
-        if fitted := model.checkpoint_threshold():
-            saved["threshold"] = fitted.value
-        return None if saved.pop("assumed", False) else cls.parse(saved, str(path))
-
-    def files(self, assumed: bool = False) -> dict[str, bytes]:
-        """Return the files, by name, that save this protocol beside a model's weights.
-
-        Every field is saved, template included, so that later defaults never change a trained
-        model. An `assumed` protocol is not known to be the one that the model was trained with, so
-        judging with that model still warns that it has no saved protocol.
-        """
-        return {PROTOCOL_FILE: versioned_json({"assumed": assumed, **self.model_dump()}).encode()}
-
     def changed(self, changes: Mapping[str, Any]) -> "Protocol":
         """Return a validated copy with `changes` applied. Another kind keeps only the domain."""
         keys = self.model_dump()
@@ -184,11 +162,6 @@ class Protocol(Settings):
     def count_work(self, steps: int) -> tuple[int, int]:
         """Return how many prompts a solution takes, and how many verdicts a sample has scored."""
         return steps, steps
-
-    @property
-    def is_stepwise(self) -> bool:
-        """Whether each step has a prompt and an answer of its own, as in GPRM."""
-        return self.kind == "stepwise"
 
     def check_supported(self, tokenizer: ChatTokenizer) -> None:
         """Raise if the protocol asks for thinking and the model has no thinking mode."""

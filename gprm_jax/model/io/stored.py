@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -41,18 +41,11 @@ from gprm_jax.storage.files import (
     publishing,
     read_json,
     read_versioned,
-    remove,
-    to_json,
-    versioned_json,
-    write_versioned,
 )
 from gprm_jax.storage.hub import HubModel, is_hub_id
 from gprm_jax.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
-
-PROTOCOL_FILE = "gprm_protocol.json"
-THRESHOLD_FILE = "gprm_threshold.json"  # says that the threshold in PROTOCOL_FILE is a fitted one
 
 _PAPERWORK = ("README.md", "LICENSE")
 _VOCABULARY = (
@@ -67,15 +60,8 @@ _VOCABULARY = (
 )
 _BEHAVIOUR = ("config.json", "generation_config.json", *_VOCABULARY)  # these shape its outputs
 # The small files that are copied along with the weights.
-ASSETS = (*_BEHAVIOUR, PROTOCOL_FILE, THRESHOLD_FILE, *_PAPERWORK)
+ASSETS = (*_BEHAVIOUR, *_PAPERWORK)
 _MOST_ADAPTERS = 8  # the longest chain of PEFT adapters, each the base of the next
-
-
-class FittedThreshold(NamedTuple):
-    """A threshold that was fitted to one set of weights, and the threshold that it replaced."""
-
-    value: float
-    unfitted: float
 
 
 class StoredModel:
@@ -152,36 +138,14 @@ class StoredModel:
         return [self.checkpoint or self.home or self.folder, *below]
 
     def assets(self) -> dict[str, bytes]:
-        """Return the contents of the model's small files, such as its config and tokenizer.
-
-        The protocol among them holds the threshold that was fitted to these weights, if any.
-        """
-        files = self._files()
-        if PROTOCOL_FILE in files and (fitted := self.checkpoint_threshold()):
-            protocol = read_json(self.folder / PROTOCOL_FILE) | {"threshold": fitted.value}
-            files[PROTOCOL_FILE] = to_json(protocol).encode()
-            files[THRESHOLD_FILE] = versioned_json(fitted._asdict()).encode()
-        return files
+        """Return the contents of the model's small files, such as its config and tokenizer."""
+        present = (name for name in ASSETS if (self.folder / name).exists())
+        return {name: (self.folder / name).read_bytes() for name in present}
 
     def own_file(self, name: str) -> Path | None:
         """Return the file `name` in the model's own folder or repository, if it has one."""
         file = (self.home or self._fetch([name])) / name
         return file if file.exists() else None
-
-    def fitted_threshold(self) -> FittedThreshold | None:
-        """Return the threshold that was fitted to these weights, in a run or before an export."""
-        return self.checkpoint_threshold() or _read_threshold(self.folder / THRESHOLD_FILE)
-
-    def checkpoint_threshold(self) -> FittedThreshold | None:
-        """Return this checkpoint's own threshold, which overrides that of its folder's protocol."""
-        return _read_threshold(self._threshold_record) if self.checkpoint else None
-
-    def save_threshold(self, fitted: FittedThreshold | None) -> None:
-        """Give this checkpoint's weights a threshold of their own, or with None take it away."""
-        if fitted:
-            write_versioned(self._threshold_record, fitted._asdict())
-        else:
-            remove(self._threshold_record)
 
     @property
     def lora(self) -> Lora | None:
@@ -201,7 +165,7 @@ class StoredModel:
 
     def fingerprint(self) -> str:
         """Return a hash of the config, the tokenizer and every weight, wherever they are stored."""
-        files = self._files()
+        files = self.assets()
         parts = [_hash(name.encode(), files[name]) for name in _BEHAVIOUR if name in files]
         below = [self._base.weights_fingerprint] if self.lora else []
         return _hash(json.dumps([parts, self.weights_fingerprint, below]).encode())
@@ -252,17 +216,6 @@ class StoredModel:
             raise InputError(f"{self.checkpoint} does not hold the weights that its config names.")
         wanted = {name: spec.abstract(mesh, stored[name]["dtype"]) for name, spec in specs.items()}
         return checkpoints.restore(self.checkpoint, {"weights": wanted})["weights"]
-
-    def _files(self) -> dict[str, bytes]:
-        """Return the small files as they are stored, which all checkpoints of a folder share."""
-        present = (name for name in ASSETS if (self.folder / name).exists())
-        return {name: (self.folder / name).read_bytes() for name in present}
-
-    @property
-    def _threshold_record(self) -> Path:
-        """The file for a checkpoint's threshold, named so that no other weights can find it."""
-        assert self.home and self.checkpoint
-        return self.home / "thresholds" / f"{self.weights_fingerprint[:16]}.json"
 
     @cached_property
     def _base(self) -> "StoredModel":
@@ -364,16 +317,6 @@ def load_model(path: PathLike, dtype: str = "auto") -> Decoder:
     return Decoder(stored.config, relabel(weights, mesh), mesh, dtype)
 
 
-def _read_threshold(path: Path) -> FittedThreshold | None:
-    if not path.exists():
-        return None
-    stored = read_versioned(path)
-    try:
-        return FittedThreshold(float(stored["value"]), float(stored["unfitted"]))
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{path} must hold the numbers 'value' and 'unfitted'.") from None
-
-
 def _hash(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
@@ -381,12 +324,6 @@ def _hash(*parts: bytes) -> str:
 def _combined_assets(adapter: Path, base: StoredModel) -> Path:
     """Make a folder of a PEFT adapter's small files, taking any that it lacks from its base."""
     theirs = base.assets()
-    if fitted := base.fitted_threshold():  # it suits the base's weights, and not the merged ones
-        theirs.pop(THRESHOLD_FILE, None)
-        if PROTOCOL_FILE in theirs:
-            protocol = json.loads(theirs[PROTOCOL_FILE])
-            if protocol.get("threshold") == fitted.value:
-                theirs[PROTOCOL_FILE] = to_json(protocol | {"threshold": fitted.unfitted}).encode()
     if has_tokenizer(adapter):  # two tokenizers' files must not be mixed
         theirs = {name: content for name, content in theirs.items() if name not in _VOCABULARY}
     own = {name: (adapter / name).read_bytes() for name in ASSETS if (adapter / name).exists()}
