@@ -13,6 +13,7 @@ from gprm_jax.cli.options import (
     Json,
     Limit,
     Overwrite,
+    Shard,
     exit_if_any_failed,
     finish,
     group,
@@ -34,7 +35,9 @@ FilesAndOverrides = Annotated[
         help="More data to read, and recipe settings to override, such as teacher.temperature=0.5.",
     ),
 ]
-Out = Annotated[str, typer.Option(metavar="FILE", help="JSON Lines file to write the traces to.")]
+Out = Annotated[
+    str, typer.Option(metavar="FILE", help="JSON Lines file for the traces, local or gs://.")
+]
 RecipeName = Annotated[
     str,
     typer.Option(
@@ -67,6 +70,7 @@ def convert(
     file: Annotated[list[str], typer.Argument(metavar="FILE", help=_FILE_HELP)],
     out: Out,
     limit: Limit = None,
+    shard: Shard = None,
     exclude: Exclude = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -75,8 +79,8 @@ def convert(
 
     A trace is one JSON line that holds a problem, the steps of one solution, and any labels.
     """
-    job = _job("convert", file, [], reading, out, "maths", exclude, overwrite, limit)
-    _run(job, job.convert, as_json)
+    job = _job("convert", file, reading, out, exclude, limit, shard)
+    _run(job, job.convert, overwrite, as_json)
 
 
 @app.command()
@@ -93,6 +97,7 @@ def grade(
         typer.Option(help="Regular expression whose last match is a solution's final answer."),
     ] = None,
     limit: Limit = None,
+    shard: Shard = None,
     exclude: Exclude = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -105,10 +110,8 @@ def grade(
         re.compile(answer_pattern or "")
     except re.error as error:
         raise InputError(f"--answer-pattern is not a regular expression ({error}).") from None
-    job = _job(
-        "grade", file, [], reading, out, "maths", exclude, overwrite, limit, gold=gold_column
-    )
-    _run(job, lambda: job.grade(answer_pattern), as_json)
+    job = _job("grade", file, reading, out, exclude, limit, shard, gold=gold_column)
+    _run(job, lambda: job.grade(answer_pattern), overwrite, as_json)
 
 
 @app.command()
@@ -128,6 +131,7 @@ def synthesize(
     ] = False,
     recipe: RecipeName = "maths",
     limit: Limit = None,
+    shard: Shard = None,
     exclude: Exclude = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -140,21 +144,11 @@ def synthesize(
     """
     if bool(teacher) == rules or (rules and dry_run):
         raise InputError("Give either --teacher, or --rules, which costs nothing.")
-    files, overrides = _files_and_overrides(file, more)
+    files, keys = _files_and_overrides(file, more)
     job = _job(
-        "synthesize",
-        files,
-        overrides,
-        reading,
-        out,
-        recipe,
-        exclude,
-        overwrite,
-        limit,
-        teacher,
-        dry_run,
+        "synthesize", files, reading, out, exclude, limit, shard, recipe, keys, teacher, dry_run
     )
-    _run(job, job.inject if rules else job.synthesize, as_json)
+    _run(job, job.inject if rules else job.synthesize, overwrite, as_json)
 
 
 @app.command()
@@ -167,6 +161,7 @@ def annotate(
     more: FilesAndOverrides = None,
     recipe: RecipeName = "maths",
     limit: Limit = None,
+    shard: Shard = None,
     exclude: Exclude = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -178,21 +173,11 @@ def annotate(
     each labelled step that has none, without seeing the label, and it is kept only if its verdict
     equals the label. Every row is written, and no label changes.
     """
-    files, overrides = _files_and_overrides(file, more)
+    files, keys = _files_and_overrides(file, more)
     job = _job(
-        "annotate",
-        files,
-        overrides,
-        reading,
-        out,
-        recipe,
-        exclude,
-        overwrite,
-        limit,
-        teacher,
-        dry_run,
+        "annotate", files, reading, out, exclude, limit, shard, recipe, keys, teacher, dry_run
     )
-    _run(job, job.annotate, as_json)
+    _run(job, job.annotate, overwrite, as_json)
 
 
 @app.command()
@@ -212,6 +197,7 @@ def mine(
     teacher: TeacherName = None,
     recipe: RecipeName = "maths",
     limit: Limit = None,
+    shard: Shard = None,
     exclude: Exclude = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
@@ -228,11 +214,9 @@ def mine(
         raise InputError("Give --model, --teacher, or both.")
     from gprm_jax.pipeline.data import mining as mining_job
 
-    files, overrides = _files_and_overrides(file, more)
-    job = _job(
-        "mine", files, overrides, reading, out, recipe, exclude, overwrite, limit, teacher, dry_run
-    )
-    _run(job, lambda: mining_job.mine(job, model), as_json)
+    files, keys = _files_and_overrides(file, more)
+    job = _job("mine", files, reading, out, exclude, limit, shard, recipe, keys, teacher, dry_run)
+    _run(job, lambda: mining_job.mine(job, model), overwrite, as_json)
 
 
 def _files_and_overrides(first: str, more: list[str] | None) -> tuple[list[str], list[str]]:
@@ -255,23 +239,23 @@ def _files_and_overrides(first: str, more: list[str] | None) -> tuple[list[str],
 def _job(
     command: str,
     files: Sequence[str],
-    overrides: Sequence[str],
     reading: Reading,
     out: str,
-    recipe_name: str,
     exclude: list[str] | None,
-    overwrite: bool,
     limit: int | None,
+    shard: str | None,
+    recipe_name: str = "maths",
+    overrides: Sequence[str] = (),
     teacher: str | None = None,
     dry_run: bool = False,
     gold: str | None = None,
 ) -> "DataJob":
     """Build a data command's job. A reading flag takes the place of the recipe's `data` key."""
     from gprm_jax.pipeline.data.jobs import DataJob
-    from gprm_jax.pipeline.data.output import TraceOutput
     from gprm_jax.read.files.sources import Source
     from gprm_jax.read.settings import ReadingSettings
     from gprm_jax.recipe import load_recipe
+    from gprm_jax.storage import outputs
     from gprm_jax.storage.files import as_path
 
     recipe = load_recipe(recipe_name, overrides)
@@ -279,12 +263,14 @@ def _job(
     source = Source(files, replace(columns_of(in_recipe | reading), gold=gold))
     data = recipe.data.model_copy(update={"exclude": [*recipe.data.exclude, *(exclude or ())]})
     recipe = recipe.model_copy(update={"data": data})
-    output = TraceOutput(as_path(out), command, source, overwrite)
-    return DataJob(source, output, recipe, limit, teacher, dry_run)
+    part = outputs.Shard.parse(shard)
+    return DataJob(command, source, as_path(out), recipe, limit, part, teacher, dry_run)
 
 
-def _run(job: "DataJob", work: Callable[[], dict[str, Any]], as_json: bool) -> None:
-    with job.output.held():
+def _run(
+    job: "DataJob", work: Callable[[], dict[str, Any]], overwrite: bool, as_json: bool
+) -> None:
+    with job.results.held(overwrite):
         result = work()
     job.source.say_notes()  # a job that has enough data stops before the end of its source
     if "estimate" in result:

@@ -1,7 +1,6 @@
 """Both stages' data and annotation, from the command line, with stand-in teachers."""
 
 import json
-import sqlite3
 import threading
 from collections import Counter
 
@@ -199,8 +198,7 @@ def test_a_killed_run_repeats_no_finished_call(solutions, tmp_path):
         return scripted_teacher(body)
 
     def stored():
-        with sqlite3.connect(tmp_path / "out.jsonl.work/replies.sqlite", timeout=60) as database:
-            return database.execute("SELECT count(*) FROM replies").fetchone()[0]
+        return (tmp_path / "out.jsonl.work/replies.jsonl").read_text().count("\n")
 
     with serving(stalling) as server:
         command = ["data", "synthesize", solutions, "--teacher", server.url]

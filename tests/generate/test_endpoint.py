@@ -22,7 +22,7 @@ from gprm_jax.generate.endpoint.client import Address
 from gprm_jax.generate.endpoint.endpoint import Endpoint
 from gprm_jax.generate.endpoint.served import FINGERPRINT_HEADER, Served
 from gprm_jax.generate.generator import Request
-from gprm_jax.generate.reply_cache import ReplyStore
+from gprm_jax.generate.reply_cache import ReplyCache
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.protocol.protocol import Protocol
@@ -43,8 +43,8 @@ FAULTS = {
 }
 
 
-def ask(server, *requests, store=None):
-    client = Endpoint(Address(server.url), store)
+def ask(server, *requests, cache=None):
+    client = Endpoint(Address(server.url), cache)
     return complete(client, requests or [QUESTION]), client.usage
 
 
@@ -282,11 +282,12 @@ def test_an_endpoint_is_identified_by_its_address_and_model_however_they_are_spe
 
 
 def test_only_what_failed_or_was_cut_off_by_a_lower_limit_is_paid_for_again(tmp_path):
-    store, request = ReplyStore(as_path(tmp_path / "r"), "m"), replace(QUESTION, n=3)
+    cache = ReplyCache(as_path(tmp_path / "r"), SimpleNamespace(fingerprint=lambda: "m"))
+    request = replace(QUESTION, n=3)
     replies = iter(["a", choices("b", reason="length"), *[(503, {}, {})] * 3, "c", "whole b"])
     with serving(lambda _: next(replies)) as server:
         for limit, texts in [(9, "a|b|"), (9, "a|b|c"), (9, "a|b|c"), (99, "a|c|whole b")]:
-            [reply], _ = ask(server, replace(request, max_new_tokens=limit), store=store)
+            [reply], _ = ask(server, replace(request, max_new_tokens=limit), cache=cache)
             assert "|".join(answer.text for answer in reply) == texts
     assert len(server.bodies) == 7
 

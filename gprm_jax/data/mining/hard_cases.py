@@ -16,6 +16,7 @@ from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging
 from gprm_jax.read.datasets import Record
 from gprm_jax.seeds import derive_seed
+from gprm_jax.storage.outputs import Shard
 from gprm_jax.text.trace import Trace, trained_steps
 
 
@@ -36,6 +37,14 @@ def latest_cases(traces: Iterable[Trace], count: int, seed: int, funnel: Funnel)
     return [case for *_, case in sorted(heaps[True] + heaps[False], key=lambda entry: entry[2::-1])]
 
 
+def share_of(cases: Sequence[Record], shard: Shard, funnel: Funnel) -> list[Record]:
+    """Return a shard's part of `cases`. Each label is dealt out on its own, to keep the balance."""
+    by_label = (_places_of(label, cases, range(len(cases))) for label in (True, False))
+    own = sorted(place for places in by_label for place in shard.share(places))
+    funnel.dropped["it belongs to another shard"] += len(cases) - len(own)
+    return [cases[place] for place in own]
+
+
 def confidence(judging: Judging, case: Record) -> Task[float | None]:
     """Return the model's log-odds for the step's label, or None if the prompt is too long."""
     trace, step = case.trace, case.step or 0
@@ -52,9 +61,8 @@ def least_confident(
     """Return the cases with the lowest confidence, up to half of `count` for each label."""
     ranked = sorted((value, place) for place, value in enumerate(confidences) if value is not None)
     chosen = []
-    for side in (True, False):
-        places = [p for _, p in ranked if cases[p].trace.labels[cases[p].step or 0] == side]
-        chosen += places[: -(-count // 2)]
+    for label in (True, False):
+        chosen += _places_of(label, cases, (place for _, place in ranked))[: -(-count // 2)]
     funnel.dropped["too long"] += len(cases) - len(ranked)
     funnel.dropped["the model was more confident of it"] += len(ranked) - len(chosen)
     return [cases[place] for place in sorted(chosen)]
@@ -89,6 +97,10 @@ def with_futures(teacher: Teacher, case: Record, count: int, funnel: Funnel) -> 
         )
         for number, future in enumerate(kept)
     ]
+
+
+def _places_of(label: bool, cases: Sequence[Record], places: Iterable[int]) -> list[int]:
+    return [p for p in places if cases[p].trace.labels[cases[p].step or 0] == label]
 
 
 def _cases_in(trace: Trace, rng: random.Random) -> list[int]:

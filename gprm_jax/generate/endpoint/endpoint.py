@@ -12,7 +12,7 @@ from gprm_jax.generate.endpoint.client import Address, Json
 from gprm_jax.generate.endpoint.replies import answer_in, completions_in, tokens_spent
 from gprm_jax.generate.endpoint.retry import CallFailed, Refused
 from gprm_jax.generate.generator import Completion, Cost, Request, failure
-from gprm_jax.generate.reply_cache import ReplyStore
+from gprm_jax.generate.reply_cache import ReplyCache
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
 
@@ -36,9 +36,9 @@ _CONSEQUENCES = {
 class Endpoint(Calls):
     """A generator that calls a server's chat completions."""
 
-    def __init__(self, address: Address, store: ReplyStore | None = None) -> None:
+    def __init__(self, address: Address, cache: ReplyCache | None = None) -> None:
         super().__init__(address.settings.concurrency)
-        self._address, self._model, self._store = address, address.short_name, store
+        self._address, self._model, self._cache = address, address.short_name, cache
         self._accepted, self._refused = set[str](), set[str]()  # fields of requests
         self._failed_in_a_row, self._reported = 0, set[str]()
 
@@ -48,11 +48,11 @@ class Endpoint(Calls):
         return super().submit(request)
 
     def _answer(self, ticket: int, request: Request) -> list[Completion]:
-        """Collect `request.n` completions, from the store first and then from the server.
+        """Collect `request.n` completions, from the cache first and then from the server.
 
         A server may return fewer than it was asked for, so it is called again for the rest.
         """
-        got = self._store.recall(request) if self._store else []
+        got = self._cache.recall(request) if self._cache else []
         with self._changed:
             self.usage.reused_replies += len(got)
             # A stored reply counts as a success. Otherwise a rerun, which sends only the requests
@@ -68,8 +68,8 @@ class Endpoint(Calls):
                     self._note_lost_request(ticket, failed)
                 return got + [failure(failed.kind, str(failed))] * missing
             self._failed_in_a_row = 0
-            if self._store:
-                self._store.keep(request, got)
+            if self._cache:
+                self._cache.keep(request, got)
         return got
 
     def _call(self, ticket: int, request: Request) -> list[Completion]:

@@ -21,7 +21,7 @@ class Served(Calls):
         is_chosen = "concurrency" in address.settings.model_fields_set
         offered = min(address.served_judge["concurrency"], _MOST_CONCURRENCY)
         super().__init__(address.settings.concurrency if is_chosen else offered)
-        self._address, self._fingerprint = address, address.served_judge.get("fingerprint")
+        self._address, self._fingerprint = address, address.served_judge["fingerprint"]
 
     def _answer(self, ticket: int, request: Request) -> list[Completion]:
         policy = self._address.settings

@@ -15,21 +15,22 @@ from gprm_jax.data.teacher.estimate import Estimate
 from gprm_jax.data.teacher.teacher import CALL_FAILED, Teacher
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Usage
-from gprm_jax.generate.load import Model, SizesRecord, added_tokens, open_model, start
+from gprm_jax.generate.load import SizesRecord, find_writer
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.grade.answers import final_answer
 from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.model.io.stored import StoredModel
-from gprm_jax.pipeline.data.output import TraceOutput
 from gprm_jax.progress import progress
 from gprm_jax.read.files.columns import Fields, NamedRow
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.layouts.detection import traces_in
-from gprm_jax.read.readers import UNREADABLE, BadRow, Layout, read_rows
+from gprm_jax.read.readers import UNREADABLE, BadRow, Layout, read_with_rows
 from gprm_jax.read.rows import gold_text
 from gprm_jax.recipe import Recipe
-from gprm_jax.storage.files import as_path
+from gprm_jax.storage.files import Path, as_path
+from gprm_jax.storage.outputs import WHOLE, Shard, require_output_file, work_folder
+from gprm_jax.storage.results import Results
 from gprm_jax.text.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -44,23 +45,33 @@ _CALLS_IN_VAIN = 500
 class DataJob:
     """One run of a `gprm data` command, from a source of rows to a file of traces.
 
-    Each command's method returns its report. In a dry run, a command that uses the teacher returns
-    an estimate of its calls and tokens instead.
+    Each command's method returns its report, and is called while `results` is held. In a dry run, a
+    command that uses the teacher returns an estimate of its calls and tokens instead.
+
+    The output's origin is only the command and the input, so a rerun with other settings replaces
+    it. Every row is made anew each time, from replies that are cached by model and request.
     """
 
     def __init__(
         self,
+        command: str,
         source: Source,
-        output: TraceOutput,
+        out: Path,
         recipe: Recipe,
         limit: int | None = None,
+        shard: Shard = WHOLE,
         teacher: str | None = None,
         dry_run: bool = False,
     ) -> None:
-        self.source, self.output, self.recipe, self.limit = source, output, recipe, limit
+        require_output_file(out)
+        source.refuse_as_output(shard.file(out))
+        self.results = Results(out, {"command": command, "input": source}, shard)
+        self.source, self.recipe, self.limit, self.shard = source, recipe, limit, shard
         self.dry_run, self.funnels, self.usage = dry_run, list[Funnel](), Usage()
         self.overlap = Overlap(recipe.data.exclude)
-        self.teacher_model: Model | None = open_model(teacher) if teacher else None
+        self.has_teacher, self.teacher_model = bool(teacher), None
+        if teacher and not dry_run:  # finding an endpoint may take a request
+            self.teacher_model = find_writer(teacher, recipe.dtype, recipe.engine)
         # If the recipe's model is a folder, it may have a saved protocol, which training will use.
         is_at_hand = recipe.model and as_path(recipe.model).exists()
         student = StoredModel(recipe.model) if recipe.model and is_at_hand else None
@@ -116,7 +127,7 @@ class DataJob:
         funnel, teacher = self.funnel("Synthesis"), self.teacher()
         solutions = self.read(funnel)
         if self.dry_run:
-            estimate, wanted, planned = Estimate(), self.recipe.data.sft_samples, 0
+            estimate, wanted, planned = Estimate(), self.portion(self.recipe.data.sft_samples), 0
             for solution in solutions:
                 with suppress(Dropped):
                     synthesis.estimate_synthesis(teacher, self.recipe.data, solution, estimate)
@@ -137,25 +148,25 @@ class DataJob:
     def annotate(self) -> Report:
         """Have the teacher write analyses for the labelled steps that lack one."""
         rows, steps = self.funnel("Reading"), self.funnel("Annotation", "steps")
-        traces, teacher = rows.keeping(self.read(rows)), self.teacher()
+        teacher = self.teacher()
         chooser = annotation.StepChooser(teacher)
+        # A trace's steps are chosen in view of all earlier traces, also those of other shards.
+        traces = rows.keeping(self.read(rows, whole=True))
+        chosen = self.shard.share((trace, chooser.choose(trace)) for trace in traces)
         if self.dry_run:
             estimate = Estimate()
-            for trace in traces:
-                for step in chooser.choose(trace):
+            for trace, targets in chosen:
+                for step in targets:
                     estimate.add(teacher.analysis_prompt(trace, step))
             return {"estimate": estimate.summary()}
-        tasks = (annotation.annotate(teacher, t, chooser.choose(t), steps) for t in traces)
+        tasks = (annotation.annotate(teacher, trace, targets, steps) for trace, targets in chosen)
         return self.write(self.ask(steps, tasks))
 
     def teacher(self) -> Teacher:
         """Return the `Teacher` that builds the prompts and checks the replies for this job."""
-        model = self.teacher_model
-        assert model
-        # Finding an endpoint's model name may need a request, which a dry run must not send.
-        name = "teacher" if self.dry_run else model.short_name
-        protocol = self.protocol.for_a_teacher()
-        return Teacher(name, self.recipe.teacher, protocol, added_tokens(model), self.recipe.seed)
+        model, recipe = self.teacher_model, self.recipe
+        name, tokens = (model.short_name, model.added_tokens) if model else ("teacher", ())
+        return Teacher(name, recipe.teacher, self.protocol.for_a_teacher(), tokens, recipe.seed)
 
     def ask(self, funnel: Funnel, tasks: Iterable[Task[T]]) -> Iterator[T]:
         """Run `tasks` on the teacher model and yield their results, caching replies for reruns.
@@ -163,24 +174,35 @@ class DataJob:
         Raises GprmError if hundreds of calls have been made and `funnel` has kept nothing.
         """
         assert self.teacher_model
-        replies, recipe = self.output.work / "replies.sqlite", self.recipe
-        record = SizesRecord(self.output.work / "engines.json", "teacher")
-        generator = start(self.teacher_model, recipe.dtype, recipe.engine, "file", record, replies)
+        replies = work_folder(self.results.local) / "replies.jsonl"
+        generator = self.teacher_model.open("file", self.sizes_record("teacher"), replies)
         self.usage = generator.usage
         with progress(funnel.stage, None) as show, closing(run_tasks(generator, tasks)) as results:
             for done, result in enumerate(results, start=1):
                 yield result
+                self.results.save_if_due()  # the replies, also while no row comes of them
                 show(done, f"{funnel.rows_out} kept, {generator.usage.calls} calls")
                 usage = generator.usage
                 if not funnel.rows_out and usage.calls + usage.failures.total() > _CALLS_IN_VAIN:
                     raise GprmError(f"{_CALLS_IN_VAIN} calls produced nothing: {funnel.losses()}.")
 
-    def read(self, funnel: Funnel, layout: Layout = traces_in) -> Iterator[Trace]:
-        """Yield the source's traces, skipping unreadable rows and those in an evaluation set.
+    def sizes_record(self, engine: str) -> SizesRecord:
+        """Return the place that keeps an engine's sizes for a rerun."""
+        return SizesRecord(work_folder(self.results.local) / "engines.json", engine)
 
-        The first few unreadable rows are reported in warnings.
+    def portion(self, count: int | None) -> int | None:
+        """Return this shard's part of a count that is meant for the whole output, rounded up."""
+        return count and -(-count // self.shard.total)
+
+    def read(
+        self, funnel: Funnel, layout: Layout = traces_in, whole: bool = False
+    ) -> Iterator[Trace]:
+        """Yield the traces of the shard's rows, or of the `whole` source's.
+
+        Rows in an evaluation set are skipped. So are unreadable ones, the first few with a warning.
         """
-        for row in read_rows(self.source, funnel, self.overlap.without(layout), self.limit):
+        layout, shard = self.overlap.without(layout), WHOLE if whole else self.shard
+        for row, _ in read_with_rows(self.source, funnel, layout, self.limit, shard):
             if not isinstance(row, BadRow):
                 yield row
             elif funnel.dropped[UNREADABLE] <= _BAD_ROWS_SHOWN:
@@ -188,7 +210,7 @@ class DataJob:
 
     def _enough(self, groups: Iterable[list[Trace]], funnel: Funnel) -> Iterator[Trace]:
         """Yield each group's traces until both labels have half of `data.sft_samples` steps."""
-        wanted = self.recipe.data.sft_samples
+        wanted = self.portion(self.recipe.data.sft_samples)
         for used, traces in enumerate(filter(None, groups), start=1):
             yield from funnel.keeping(traces)
             if wanted and min(funnel.labels.values()) >= wanted / 2:
@@ -202,26 +224,28 @@ class DataJob:
         return self.funnels[-1]
 
     def write(self, traces: Iterable[Trace]) -> Report:
-        """Write `traces` to the output, print the funnels, and return the report.
-
-        If any funnel kept nothing, raises an error and leaves the output file as it was.
-        """
+        """Write `traces` to the output, log the funnels, and return the report."""
+        rows = (trace.to_dict() for trace in traces)
         try:
-            self.output.draft(traces)
+            report = self.results.write(rows, self._report, is_sample=self.limit is not None)
         finally:
             for funnel in self.funnels:
                 show_funnel(funnel.summary())
             if self.teacher_model:
                 log.info(f"Teacher: {self.usage}.")
-        if empty := next((funnel for funnel in self.funnels if not funnel.rows_out), None):
-            kind = InputError if set(empty.dropped) == {UNREADABLE} else GprmError
-            raise kind(f"Nothing was produced. {empty.stage}: {empty.losses()}.")
+        return {"out": str(self.results.path), **report}
+
+    def _report(self, rows_out: int) -> Report:
+        """Return the job's counts, or raise if a funnel kept nothing, which keeps the output."""
+        for funnel in self.funnels:
+            is_idle_shard = self.shard != WHOLE and not funnel.rows_in  # the others have the work
+            if not (funnel.rows_out or is_idle_shard):
+                kind = InputError if set(funnel.dropped) == {UNREADABLE} else GprmError
+                raise kind(f"Nothing was produced. {funnel.stage}: {funnel.losses()}.")
         reasons = [pair for funnel in self.funnels for pair in funnel.dropped.items()]
-        report = {
+        return {
             "rows_in": self.funnels[0].rows_in,
-            "rows_out": self.output.rows,
+            "rows_out": rows_out,
             "failed": sum(n for why, n in reasons if why.startswith((UNREADABLE, CALL_FAILED))),
             "funnels": [funnel.summary() for funnel in self.funnels],
         } | ({"teacher": self.usage.summary()} if self.teacher_model else {})
-        self.output.publish(report)
-        return {"out": str(self.output.path), **report}
