@@ -6,6 +6,7 @@ is reused only where both are equal. A result that is not reused is set aside, n
 
 import json
 import logging
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -98,17 +99,20 @@ class Results:
         self._hash = origin_hash(self._resolved)
         self.local = self._stored = lines_file(self.path)  # a bucket's file is copied while held
         self._held: ExitStack | None = None
+        self._overwrite: bool | None = None
         self._gathered: list[Results] = []
 
     @contextmanager
-    def held(self, overwrite: bool = False) -> Iterator[None]:
+    def held(self, overwrite: bool | None = None) -> Iterator[None]:
         """Lock the file and check its origin, unless that is done. `local` is then its path.
 
-        With `overwrite`, a file of another origin is accepted, for `write` to replace.
+        With `overwrite`, a file of another origin is accepted, for `write` to replace. It is None
+        for a command that has no such flag.
         """
         if self._held:
             yield
             return
+        self._overwrite = overwrite
         with ExitStack() as self._held:
             try:
                 with mirrored(self._stored) as (self.local, self.save_if_due):
@@ -199,12 +203,13 @@ class Results:
         return _First(self, len(items))
 
     def write(
-        self, rows: Iterable[Result], report: Callable[[int], dict[str, Any]], is_sample: bool
+        self, rows: Iterable[Result], report: Callable[[int], dict[str, Any]], limit: int | None
     ) -> dict[str, Any]:
         """Replace the file with `rows`, for work whose results are not one for each item.
 
         `report` is given their number. It raises to leave the file as it was, or returns what is
-        recorded beside it and returned. A sample that brings nothing new leaves a longer file be.
+        recorded beside it and returned. With a lower `limit` on the input's rows than the file was
+        made with, no row is taken from it, unless it is held with `overwrite`.
         """
         with self.held():
             self._refuse_other_shards()
@@ -215,13 +220,19 @@ class Results:
                         self.save_if_due()
                 old, new = (list(map(hash, _whole_lines(each))) for each in (self.local, draft))
                 recorded, stays = report(len(new)), set(new)
-                if is_sample and stays < set(old):
+                is_sample = limit and limit < (self._meta().get("limit") or math.inf)
+                if is_sample and not (self._overwrite or stays.issuperset(old)):
+                    if not stays.issubset(old):
+                        raise InputError(
+                            f"{self.path} was made from more than --limit {limit} rows, and would "
+                            f"lose some. {self._remedy()}"
+                        )
                     log.info(f"{self.path} already holds these rows and more, and stays as it is.")
                     return recorded
                 self._set_aside([t for t in _whole_lines(self.local) if hash(t) not in stays])
                 # Both digests are recorded, so that either file is known again after a kill.
                 digests = [file_digest(each) for each in (draft, self.local) if each.exists()]
-                self._record(recorded | {"digests": digests})
+                self._record(recorded | {"digests": digests, "limit": limit})
                 os.replace(draft, self.local)
         return recorded
 
@@ -241,7 +252,7 @@ class Results:
         meta = self._meta()
         if not (has_results(self.local) or (self.path != self._stored and self.path.exists())):
             return
-        remedy = "Remove it, or choose another --out."
+        remedy = self._remedy()
         if "origin" not in meta:
             raise InputError(f"{self.path} already exists. {remedy}")
         before = meta["origin"]
@@ -252,6 +263,10 @@ class Results:
             )
         if "digests" in meta and file_digest(self.local) not in meta["digests"]:
             raise InputError(f"{self.path} was changed after it was written. {remedy}")
+
+    def _remedy(self) -> str:
+        first = "Remove it" if self._overwrite is None else "Pass --overwrite"
+        return f"{first}, or choose another --out."
 
     def _meta(self) -> dict[str, Any]:
         file = meta_file(self.local)

@@ -50,8 +50,8 @@ def test_an_output_of_other_content_under_the_same_name_is_refused(file, out):
     before = read_lines(out)
     data("convert", file.rename(file.with_name("moved.jsonl")), "--out", out)
     write_lines(file, labelled(2, "q"))
-    assert "another input" in error_of("data", "convert", file, "--out", out)
-    assert read_lines(out) == before
+    assert "another input" in (error := error_of("data", "convert", file, "--out", out))
+    assert "--overwrite" in error and read_lines(out) == before
     assert data("convert", file, "--out", out, "--overwrite")["rows_out"] == len(read_lines(out))
     assert read_lines(f"{out}.replaced") == before
 
@@ -80,7 +80,10 @@ def test_a_trial_grows_into_the_whole_which_no_later_trial_shrinks(file, out, te
     whole = read_lines(out)
     data(*command, "--limit", 2)
     assert len(teacher.bodies) == sum(len(row["steps"]) for row in whole)
+    assert "--overwrite" in error_of("data", *command, "--limit", 2, "teacher.balance=true")
     assert read_lines(out) == whole and len(whole) == 12
+    assert data(*command, "--limit", 2, "--overwrite")["teacher"]["calls"] == 0
+    assert read_lines(out) == whole[:2]
 
 
 def test_no_reply_is_reused_after_a_change_of_the_teacher_or_of_what_it_is_asked(out, teacher):

@@ -154,16 +154,16 @@ def test_a_chunk_that_lacks_a_result_is_computed_whole_and_preemption_loses_none
     assert fill_together() == rows and batches[3:] == [list("345")]
 
 
-def write(out, rows, origin=None, is_sample=False, overwrite=False):
+def write(out, rows, origin=None, limit=None, overwrite=False):
     results = Results(as_path(out), origin or {})
     with results.held(overwrite):
-        return results.write(rows, lambda count: {"rows": count}, is_sample)
+        return results.write(rows, lambda count: {"rows": count}, limit)
 
 
 def test_a_file_that_is_written_whole_loses_no_row(tmp_path):
     out, rows = tmp_path / "out", rows_of("012")
     assert write(out, rows) == {"rows": 3}
-    write(out, rows[:1], is_sample=True)
+    write(out, rows[:1], limit=1)
     assert read_lines(out) == rows
     with pytest.raises(InputError, match="another input"):
         write(out, rows[1:], {"input": "other"})

@@ -227,7 +227,7 @@ class DataJob:
         """Write `traces` to the output, log the funnels, and return the report."""
         rows = (trace.to_dict() for trace in traces)
         try:
-            report = self.results.write(rows, self._report, is_sample=self.limit is not None)
+            report = self.results.write(rows, self._report, self.limit)
         finally:
             for funnel in self.funnels:
                 show_funnel(funnel.summary())
