@@ -12,6 +12,7 @@ from support import COMMAND, error_of, gprm, read_lines, save_tiny_model, write_
 
 from gprm_jax.data.mining import hard_cases
 from gprm_jax.generate.load import LocalModel
+from gprm_jax.storage.files import as_path, file_digest
 
 pytestmark = pytest.mark.usefixtures("impatient")
 
@@ -69,6 +70,16 @@ def test_another_commands_output_is_refused_before_any_call(file, out, teacher):
     data("convert", file, "--out", out)
     error = error_of("data", "annotate", file, "--teacher", teacher.url, "--out", out)
     assert "another command" in error and not teacher.bodies
+
+
+def test_what_the_first_release_synthesized_is_not_replaced_unasked(file, out, teacher):
+    digests = [file_digest(as_path(write_lines(out, [{}])))]
+    meta = {"format_version": 1, "command": "synthesize", "input": str(file), "digests": digests}
+    command = ["synthesize", file, "--teacher", teacher.url, "--out", out]
+    write_lines(f"{out}.meta.json", [meta])
+    assert "--overwrite" in error_of("data", *command)
+    write_lines(f"{out}.meta.json", [meta | {"method": "twins"}])
+    assert data(*command)["rows_out"] == 12
 
 
 def test_a_trial_grows_into_the_whole_which_no_later_trial_shrinks(file, out, teacher):

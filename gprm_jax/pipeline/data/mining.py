@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gprm_jax.data.datasets import Record, labelled_steps
 from gprm_jax.data.mining import hard_cases
 from gprm_jax.data.mining.mining import hard_steps
 from gprm_jax.data.teacher.estimate import FUTURE_TOKENS, Estimate
@@ -13,6 +12,7 @@ from gprm_jax.generate.load import LocalModel, find_writer
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import JudgeChoice, judging_for, protocol_for
 from gprm_jax.pipeline.data.jobs import DataJob, Report
+from gprm_jax.read.datasets import Record, labelled_steps
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.outputs import work_folder
 from gprm_jax.storage.results import Identity, Result, Results, origin_hash
