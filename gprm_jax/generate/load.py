@@ -19,7 +19,7 @@ from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.engine.reshard import move_to_decoding
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Purpose, Sizes, choose_sizes
 from gprm_jax.generate.generator import Generator
-from gprm_jax.generate.reply_cache import CachedGenerator, Remembering, ReplyCache, ReplyStore
+from gprm_jax.generate.reply_cache import CachedGenerator, ReplyCache
 from gprm_jax.generate.scalar import ScalarScorer
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import compute_dtype, decoding_mesh
@@ -269,28 +269,6 @@ def find_writer(name: PathLike, dtype: str = "auto", engine: EngineSettings | No
     return model
 
 
-def open_model(name: PathLike) -> StoredModel | Address:
-    """Return the endpoint or stored model that `name` refers to, without loading weights."""
-    name = os.fspath(name)
-    is_address = re.match(r"https?://|[^/]*:[^/]*@", name, re.IGNORECASE)  # or a key, then a host
-    return Address(name) if is_address else StoredModel(name)
-
-
-def added_tokens(model: StoredModel | Address) -> tuple[str, ...]:
-    """Return the tokenizer's added tokens, or none for an endpoint, whose tokenizer is unknown."""
-    return model.tokenizer.added_tokens if isinstance(model, StoredModel) else ()
-
-
-def resolved_dtype(model: StoredModel | Address, dtype: str) -> str:
-    """Return `dtype`, with "auto" resolved for this host's devices if the model is local.
-
-    Result files record the resolved dtype, so that results from a CPU and a TPU never share a file.
-    """
-    if isinstance(model, Address):
-        return (model.served_judge or {}).get("dtype", dtype)
-    return compute_dtype(dtype, decoding_mesh(model.config))
-
-
 def engine_settings(cache_tokens: int | None) -> EngineSettings:
     """Return engine settings from `GPRM_ENGINE_*` and `cache_tokens`, for use without a recipe."""
     given = EngineSettings.from_environment("GPRM_ENGINE_").model_dump()
@@ -308,21 +286,3 @@ def open_engine(
 ) -> Engine:
     """Load a stored model as an engine."""
     return LocalModel(model, dtype, settings, mesh).open_engine(purpose, record)
-
-
-def start(
-    model: StoredModel | Address,
-    dtype: str,
-    settings: EngineSettings,
-    purpose: Purpose,
-    record: SizesRecord | None = None,
-    replies: Path | None = None,
-) -> Generator:
-    """Return a generator for `model`: an endpoint client, or a freshly loaded local engine.
-
-    If `replies` is given, every finished answer is cached in that file and never requested again.
-    """
-    if isinstance(model, Address):
-        return Endpoint(model, ReplyStore(replies, model.fingerprint()) if replies else None)
-    engine = open_engine(model, dtype, settings, purpose, record)
-    return Remembering(engine, ReplyStore(replies, model.fingerprint())) if replies else engine

@@ -165,7 +165,8 @@ def asked(monkeypatch, tiny):
         asked.update(("sampled", record.name) for record in records)
         return [SimpleNamespace(has_both_verdicts=s % 4, label=True, verdicts=[]) for s in seeds]
 
-    asked, engine = Counter(), SimpleNamespace(clear=list, concurrency=1, tokenizer=tiny.tokenizer)
+    asked = Counter()
+    engine = SimpleNamespace(clear=list, concurrency=1, max_length=4096, tokenizer=tiny.tokenizer)
     monkeypatch.setattr(LocalModel, "open_engine", lambda *_: engine)
     monkeypatch.setattr(hard_cases, "confidence", confidence)
     monkeypatch.setattr("gprm_jax.data.mining.mining.sample_groups", sample_groups)
@@ -206,6 +207,6 @@ def test_an_output_in_a_bucket_keeps_its_replies_there(gcs, tmp_path):
         command = ["annotate", file, "--teacher", teacher.url, "--out", f"{ROOT}/out.jsonl"]
         data(*command, "--limit", 1)
         assert data(*command)["teacher"]["reused_replies"] == 5 and len(teacher.bodies) == 9
-    assert [json.loads(line)["id"] for line in gcs.read("out.jsonl").splitlines()] == ["0", "1"]
-    write_lines(file, labelled(1))
-    assert "another input" in error_of("data", *command)
+        assert [json.loads(line)["id"] for line in gcs.read("out.jsonl").splitlines()] == ["0", "1"]
+        write_lines(file, labelled(1))
+        assert "another input" in error_of("data", *command)

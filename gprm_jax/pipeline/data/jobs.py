@@ -15,7 +15,7 @@ from gprm_jax.data.teacher.estimate import Estimate
 from gprm_jax.data.teacher.teacher import CALL_FAILED, Teacher
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Usage
-from gprm_jax.generate.load import SizesRecord, find_writer
+from gprm_jax.generate.load import Model, SizesRecord, find_writer
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.grade.answers import final_answer
 from gprm_jax.grade.grader import Grader
@@ -175,7 +175,7 @@ class DataJob:
         """
         assert self.teacher_model
         replies = work_folder(self.results.local) / "replies.jsonl"
-        generator = self.teacher_model.open("file", self.sizes_record("teacher"), replies)
+        generator = self.teacher_model.open("file", self.sizes_record(self.teacher_model), replies)
         self.usage = generator.usage
         with progress(funnel.stage, None) as show, closing(run_tasks(generator, tasks)) as results:
             for done, result in enumerate(results, start=1):
@@ -186,9 +186,10 @@ class DataJob:
                 if not funnel.rows_out and usage.calls + usage.failures.total() > _CALLS_IN_VAIN:
                     raise GprmError(f"{_CALLS_IN_VAIN} calls produced nothing: {funnel.losses()}.")
 
-    def sizes_record(self, engine: str) -> SizesRecord:
-        """Return the place that keeps an engine's sizes for a rerun."""
-        return SizesRecord(work_folder(self.results.local) / "engines.json", engine)
+    def sizes_record(self, model: Model) -> SizesRecord:
+        """Return the place that keeps the sizes of a model's engine for a rerun."""
+        path = work_folder(self.results.local) / "engines.json"
+        return SizesRecord(path, f"{model.fingerprint()} {model.dtype}")
 
     def portion(self, count: int | None) -> int | None:
         """Return this shard's part of a count that is meant for the whole output, rounded up."""

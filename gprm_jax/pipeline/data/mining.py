@@ -74,7 +74,7 @@ def _with_futures(job: DataJob, cases: Sequence[Record]) -> list[Record]:
 def _confidences(job: DataJob, model: LocalModel, cases: Sequence[Record]) -> list[float | None]:
     size = job.recipe.mining_settings().chunk_size
     results = _store("ranking", job, model, cases, size)
-    engine = model.open_engine("file", job.sizes_record("mining"))
+    engine = model.open_engine("file", job.sizes_record(model))
     judging = judging_for(engine, job.protocol, job.recipe.seed)
 
     def rate(chunk: Sequence[Record]) -> list[Result]:
@@ -92,7 +92,7 @@ def _hard(job: DataJob, model: LocalModel, cases: Sequence[Record]) -> Iterator[
     settings = whole.model_copy(update=counts)
     results = _store("mining", job, model, cases, settings.model_dump(exclude={"keep"}))
     seeds = [derive_seed(recipe.seed, "mining", _identity(case)) for case in cases]
-    engine, limit = model.open_engine("file", job.sizes_record("mining")), recipe.row_limit("grpo")
+    engine, limit = model.open_engine("file", job.sizes_record(model)), recipe.row_limit("grpo")
     return hard_steps(
         engine, job.protocol, cases, settings, recipe.seed, results, funnel, limit, seeds
     )
@@ -109,8 +109,6 @@ def _store(
 
     It is named after its origin, so that a trial or another model leaves earlier results in place.
     """
-    origin = JudgeChoice(model, job.protocol, seed=job.recipe.seed).origin(
-        job.sizes_record("mining")
-    )
+    origin = JudgeChoice(model, job.protocol, seed=job.recipe.seed).origin(job.sizes_record(model))
     origin |= {"settings": settings, "cases": derive_seed([_identity(c).hash() for c in cases])}
     return Results(work_folder(job.results.path) / f"{name}-{origin_hash(origin)}.jsonl", origin)
