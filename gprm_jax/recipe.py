@@ -36,29 +36,37 @@ _LONGEST_CHAIN = 16  # limits both a chain of `extends` and the depth of a dotte
 class ExportSettings(Settings):
     """The `export` section of a recipe."""
 
-    dtype: Literal["float32", "bfloat16"] | None = None  # by default, that of the starting model
-    checkpoint: Literal["last", "best"] = "last"  # the best has the highest F1 in validation
+    # The dtype of the exported weights; by default, that of the starting model.
+    dtype: Literal["float32", "bfloat16"] | None = None
+    checkpoint: Literal["last", "best"] = "last"  # the `last`, or the `best` by validation F1
 
 
 class Recipe(Settings):
     """Every setting of a run. A stage whose section is null is skipped."""
 
-    seed: NonNegativeInt = 0
-    model: str | None = None
-    from_scratch: ScratchModel | None = None  # used when there is no `model`
-    lora: Lora | None = None
-    dtype: Dtype = "auto"
-    protocol: dict[str, Any] = Field(default_factory=dict)  # overrides of the saved protocol
+    seed: NonNegativeInt = 0  # the seed of initial weights, data order and sampling
+    model: str | None = None  # the starting model: a hub id, model folder or run folder
+    # Without `model`, a random Qwen3 of these sizes, with a tokenizer learnt from the data.
+    from_scratch: ScratchModel | None = None
+    lora: Lora | None = None  # an adapter to train, by default on all seven projections
+    dtype: Dtype = "auto"  # the compute dtype; `auto` is float32 on a CPU, otherwise bfloat16
+    # These keys change the protocol that is saved with the model. In their place, or as `extends`
+    # among them, name a preset or a file as for `--protocol`.
+    protocol: dict[str, Any] = Field(default_factory=dict)
     mesh: MeshSettings = MeshSettings()
+    # The sizes of the generation engine, for each replica of the model. `auto` chooses them from
+    # the free memory and the job, and a resumed job keeps its choice.
     engine: EngineSettings = EngineSettings()
+    # The sources of a run, and how their rows are read. A source may also be a list. The reading
+    # keys apply to all sources but `exclude`, so convert differing layouts to traces first.
     data: DataSettings = DataSettings()
-    # `teacher` and `cases` are for the `gprm data` commands.
+    # Only the `gprm data` commands read this section.
     teacher: TeacherSettings = TeacherSettings()
     cases: CaseSettings = CaseSettings()
     sft: SftSettings | None = None
-    pairs: PairSettings = PairSettings()
+    pairs: PairSettings = PairSettings()  # how DPO's preference pairs are sampled
     dpo: DpoSettings | None = None
-    mining: MiningSettings | None = None
+    mining: MiningSettings | None = None  # if set, GRPO trains only on steps that get both verdicts
     grpo: JudgeGrpoSettings | None = None
     validation: ValidationSettings = ValidationSettings()
     wandb: WandbSettings | None = None

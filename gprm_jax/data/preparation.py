@@ -57,16 +57,19 @@ class InjectionSettings(Settings):
 class DataSettings(ReadingSettings, Mixture):
     """A recipe's sources of traces. If `train` is unset, generated arithmetic is used instead."""
 
-    train: str | list[str] | None = None
+    train: str | list[str] | None = None  # the source for SFT
     stage2: str | list[str] | None = None  # traces for GRPO and DPO, if they differ from `train`
-    validation: str | list[str] | None = None
-    test: str | list[str] | None = None
+    validation: str | list[str] | None = None  # the held-out source; by default, part of `train`
+    test: str | list[str] | None = None  # the source of the final scores, else `validation`
+    # The share of `train`'s problems that is held out if there is no `validation`.
     validation_share: float = Field(default=0.02, ge=0, lt=1)
     # SFT takes whole traces from the top of `train` until it has this many steps.
     sft_samples: PositiveInt | None = None
     exclude: list[str] = Field(default_factory=list)  # evaluation sets to keep out of training
-    inject: InjectionSettings | None = None  # if set, rules inject errors into GSM8K (`train`)
-    solutions_per_problem: PositiveInt = 2  # how many the rules draw, each with its own errors
+    # Has rules inject errors into `train`, which is GSM8K, and holds out this many solutions.
+    inject: InjectionSettings | None = None
+    solutions_per_problem: PositiveInt = 2  # how many solutions the rules make of each problem
+    # Without `train`, this many generated word problems, with `gprm` or `r-prm` analyses.
     arithmetic: ArithmeticSettings | None = None
 
     def sources(self) -> dict[str, Source]:

@@ -28,7 +28,9 @@ _STANDARD_ERRORS = 3  # so that luck on a small data set seldom gives a warning
 class Mixture(Settings):
     """The shares of harder histories in synthesized data. With both 0, it has the paper's form."""
 
+    # The share of synthesized solutions that may have a second error.
     second_error_share: float = Field(default=0.25, ge=0, le=1)
+    # The share of synthesized solutions whose history shows a wrong verdict.
     wrong_verdict_share: float = Field(default=0.15, ge=0, le=1)
 
     def draw_wrong_verdicts(self, rng: random.Random, steps: int) -> list[int]:

@@ -32,8 +32,11 @@ class MeshSettings(Settings):
     takes the rest.
     """
 
-    data: PositiveInt | Literal["auto"] = "auto"
+    data: PositiveInt | Literal["auto"] = "auto"  # data-parallel devices; `auto` is the rest
+    # Devices that shard the weights; `auto` is the most that divide the hidden size.
     fsdp: PositiveInt | Literal["auto"] = "auto"
+    # Tensor-parallel devices. It must divide a host's devices, the KV heads, the feed-forward size
+    # and the vocabulary.
     tensor: PositiveInt = 1
 
 

@@ -13,13 +13,13 @@ Name = Annotated[str, Field(min_length=1)]
 class ReadingSettings(Splitting):
     """Where a row's fields are and how its solution is split. Each key is also a flag."""
 
-    problem_column: Name | list[Name] | None = None  # several are joined
-    steps_column: Name | None = None
-    solutions_column: Name | None = None
-    labels_column: Name | None = None
-    first_error_column: Name | None = None  # the number of the first wrong step
-    first_step: Literal[0, 1] | None = None  # the number that it gives to the first step
-    id_column: Name | None = None
+    problem_column: Name | list[Name] | None = None  # the problem's column; several are joined
+    steps_column: Name | None = None  # the column of one solution
+    solutions_column: Name | None = None  # the column of a list of whole solutions
+    labels_column: Name | None = None  # the column of the steps' labels
+    first_error_column: Name | None = None  # the column of the first wrong step's number
+    first_step: Literal[0, 1] | None = None  # the first step's number there: 0 or 1
+    id_column: Name | None = None  # the column of the row's id
     rows: Name | None = None  # the path to the rows in a file that is one JSON object
     group_by: Name | None = None  # rows that agree in this column are samples of one problem
     max_characters: PositiveInt | None = None  # the length to which an agent's log is cut

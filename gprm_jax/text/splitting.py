@@ -17,9 +17,9 @@ from gprm_jax.text.thoughts import Section, sections, without_thought
 class Splitting(Settings):
     """How the text of a solution is split into steps."""
 
-    thoughts: Literal["split", "drop"] = "split"
+    thoughts: Literal["split", "drop"] = "split"  # `split` a thought by paragraph, or `drop` it
     separator: str | None = Field(default=None, min_length=1)  # literal text that ends a step
-    max_steps: PositiveInt | None = None  # neighbours are merged to leave no more than this
+    max_steps: PositiveInt | None = None  # neighbouring steps are merged to leave at most this many
 
 
 class Step(NamedTuple):

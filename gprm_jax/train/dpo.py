@@ -20,7 +20,7 @@ from gprm_jax.train.settings import TrainSettings
 class DpoSettings(TrainSettings):
     """The `dpo` section of a recipe."""
 
-    beta: PositiveFloat = 0.1
+    beta: PositiveFloat = 0.1  # the scale of the margin in the loss
 
     @property
     def loss(self) -> Loss:

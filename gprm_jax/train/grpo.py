@@ -44,12 +44,12 @@ class GrpoTask(Protocol):
 class GrpoSettings(TrainSettings):
     """The keys of a recipe's `grpo` section that do not depend on the task."""
 
-    group_size: int = Field(default=8, ge=2)
-    clip: PositiveFloat = 0.2
-    kl_weight: NonNegativeFloat = 0.0
-    updates_per_rollout: PositiveInt = 1
-    divide_by_std: bool = True
-    skip_groups_without_signal: bool = False
+    group_size: int = Field(default=8, ge=2)  # answers sampled for each prompt
+    clip: PositiveFloat = 0.2  # how far the probability ratio may move from 1
+    kl_weight: NonNegativeFloat = 0.0  # the weight of the KL term
+    updates_per_rollout: PositiveInt = 1  # optimiser updates on each batch of rollouts
+    divide_by_std: bool = True  # whether advantages are divided by the group's deviation
+    skip_groups_without_signal: bool = False  # whether groups with equal rewards are left out
 
     @property
     def loss(self) -> Loss:

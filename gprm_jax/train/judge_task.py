@@ -68,7 +68,7 @@ FROM_PYTHON = "python:"
 class JudgeGrpoSettings(GrpoSettings):
     """The `grpo` section of a recipe that trains a judge."""
 
-    reward: str = "verdict"
+    reward: str = "verdict"  # `verdict`, or for a one-pass judge `first_error` or `final_answer`
 
     @field_validator("reward")
     @classmethod

@@ -14,24 +14,27 @@ from gprm_jax.train.programs import Loss
 class TrainSettings(Settings):
     """The recipe keys that SFT, DPO and GRPO have in common."""
 
-    steps: PositiveInt | None = None
-    epochs: PositiveFloat = 1.0  # used only when `steps` is null
+    steps: PositiveInt | None = None  # the stage's length in training steps
+    epochs: PositiveFloat = 1.0  # its length if `steps` is null
     batch_size: PositiveInt  # solutions for SFT, groups for GRPO, pairs for DPO
-    learning_rate: PositiveFloat
-    warmup_steps: NonNegativeInt = 0
+    learning_rate: PositiveFloat  # the peak learning rate
+    warmup_steps: NonNegativeInt = 0  # steps of linear warm-up
+    # The share of the peak rate at which the cosine decay ends.
     final_rate_share: float = Field(default=0.1, ge=0, le=1)
-    adam_b1: float = Field(default=0.9, ge=0, lt=1)
-    adam_b2: float = Field(default=0.95, ge=0, lt=1)
-    weight_decay: NonNegativeFloat = 0.0
-    max_grad_norm: PositiveFloat = 1.0
-    row_length: PositiveInt = 4096
-    rows_per_device: PositiveInt = 1
+    adam_b1: float = Field(default=0.9, ge=0, lt=1)  # AdamW's first decay rate
+    adam_b2: float = Field(default=0.95, ge=0, lt=1)  # AdamW's second decay rate
+    weight_decay: NonNegativeFloat = 0.0  # weight decay, except of norms and biases
+    max_grad_norm: PositiveFloat = 1.0  # the norm at which gradients are clipped
+    row_length: PositiveInt = 4096  # tokens in a packed row, which must fit a prompt and its answer
+    rows_per_device: PositiveInt = 1  # rows on each device in a micro-batch
+    # What the backward pass recomputes: as much as memory requires, `all`, or nothing if false.
     remat: bool | Literal["all"] = True
+    # The kernel: `fused`, `splash` or `blockwise`. On a TPU, `auto` tries them in that order.
     attention: Kernel | Literal["auto"] = "auto"
-    validate_every: PositiveInt = 100
-    validation_size: NonNegativeInt = 256
-    checkpoint_every: PositiveInt = 100
-    keep_checkpoints: PositiveInt = 2
+    validate_every: PositiveInt = 100  # training steps between validations
+    validation_size: NonNegativeInt = 256  # held-out examples for the validation loss or reward
+    checkpoint_every: PositiveInt = 100  # training steps between checkpoints
+    keep_checkpoints: PositiveInt = 2  # how many of the latest checkpoints stay
 
     @property
     @abstractmethod

@@ -17,9 +17,9 @@ _RUN_ID = "wandb.json"
 class WandbSettings(Settings):
     """The `wandb` section of a recipe. Environment variables such as WANDB_MODE also apply."""
 
-    project: str
-    entity: str | None = None
-    name: str | None = None  # by default, the name of the run folder
+    project: str  # the Weights & Biases project to log to
+    entity: str | None = None  # its team or user
+    name: str | None = None  # the run's name there; by default, that of the run folder
 
 
 def require_wandb() -> None:

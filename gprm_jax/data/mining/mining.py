@@ -25,7 +25,7 @@ class MiningSettings(Settings):
     samples: int = Field(default=8, ge=2)  # answers sampled for each step
     candidates: PositiveInt | None = None  # how many labelled steps to try; all by default
     keep: PositiveInt | None = None  # at most this many steps go on to training
-    chunk_size: PositiveInt = 1024
+    chunk_size: PositiveInt = 1024  # steps sampled between saves
 
 
 class PairSettings(MiningSettings):
@@ -37,8 +37,8 @@ class PairSettings(MiningSettings):
 class CaseSettings(Settings):
     """The settings with which `gprm data mine` chooses hard steps and has them continued."""
 
-    count: PositiveInt = 10_000
-    pool: PositiveInt = 3  # the model's confidence picks `count` of `pool * count` late steps
+    count: PositiveInt = 10_000  # how many steps `gprm data mine` chooses
+    pool: PositiveInt = 3  # how many times that number the model ranks first
     futures: PositiveInt = 5  # continuations that the teacher writes for each step
 
 

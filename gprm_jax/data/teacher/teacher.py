@@ -64,12 +64,12 @@ class ErrorKind(Settings):
 class TeacherSettings(Settings):
     """A recipe's `teacher` section: the errors to inject, and how replies are sampled."""
 
-    error_kinds: list[ErrorKind] = Field(default_factory=list)
+    error_kinds: list[ErrorKind] = Field(default_factory=list)  # the errors to inject
     attempts: PositiveInt = 2  # tries for each prompt, until a reply passes its checks
-    temperature: NonNegativeFloat = 0.7
-    top_p: float = Field(default=0.95, gt=0, le=1)
-    max_new_tokens: PositiveInt = 2048
-    thinking: bool = False
+    temperature: NonNegativeFloat = 0.7  # the sampling temperature
+    top_p: float = Field(default=0.95, gt=0, le=1)  # the nucleus sampling threshold
+    max_new_tokens: PositiveInt = 2048  # the most tokens in one reply
+    thinking: bool = False  # whether the teacher uses its thinking mode
     balance: bool = False  # annotate a trace's wrong steps, and only as many right ones
 
 

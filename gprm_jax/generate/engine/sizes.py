@@ -46,13 +46,13 @@ _NARROWEST_TABLE = 8192  # the tokens that the narrowest page table covers
 class EngineSettings(Settings):
     """The engine settings that a user can give. Sizes are those of one replica."""
 
-    slots: Size = "auto"
-    cache_tokens: Size = "auto"
-    prefill_tokens: Size = "auto"
-    page_size: Size = "auto"
+    slots: Size = "auto"  # sequences decoded at once; `auto` is up to 512, or 32 on a CPU
+    cache_tokens: Size = "auto"  # tokens in the KV cache; if set, also the longest sequence
+    prefill_tokens: Size = "auto"  # tokens in a prefill call; `auto` is 2,048, or 256 on a CPU
+    page_size: Size = "auto"  # tokens in a cache page; `auto` is 64, or 16 on a CPU
     tensor: Size = "auto"  # chips per replica, which is the degree of tensor parallelism
-    attention: Attention = "auto"
-    guess: bool = True  # speculation: whether spare batch rows judge later steps ahead of time
+    attention: Attention = "auto"  # `kernel` (ragged paged attention, for TPUs) or `xla`
+    guess: bool = True  # whether spare batch rows judge later steps speculatively
 
     @property
     def context_tokens(self) -> int:

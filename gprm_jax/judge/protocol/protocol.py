@@ -63,28 +63,30 @@ class Protocol(Settings):
 
     trained_on: ClassVar[Literal["step", "final answer"]] = "step"  # what a label must be about
 
-    kind: Kind = "stepwise"
-    template: str = default_template("prompt")
-    chat_template: bool = True  # if false, `template` gives the prompt with all its control tokens
+    kind: Kind = "stepwise"  # `stepwise`, `one-pass` or `critic`; a change resets the other keys
+    template: str = default_template("prompt")  # the user message, as a sandboxed Jinja template
+    chat_template: bool = True  # if false, `template` is the whole prompt, for a local model
     prefill: str = ""  # the text with which every answer starts
-    system: str | None = None
+    system: str | None = None  # a system message
     domain: str = ""  # what the solutions are, and what counts as an error in them
+    # The prompt's order: `paper` or `trace-first`.
     layout: Literal["paper", "trace-first"] = "paper"
     history: bool = True  # whether the prompt shows the verdicts of earlier steps
     future: bool = True  # whether the prompt shows later steps
-    look_back: bool = True
-    look_ahead: bool = True
-    self_check: bool = True
-    goal_alignment: bool = True
-    analyses: list[Analysis] | None = None  # custom parts, in place of the four above
-    thinking: bool = False
-    verdict_heading: str = "Verdict:"
-    correct: Marker = "[CORRECT]"
-    incorrect: Marker = "[INCORRECT]"
-    samples: PositiveInt = 1
-    temperature: NonNegativeFloat | None = None  # None means greedy for one sample, otherwise 1
-    max_new_tokens: PositiveInt = 1024
-    threshold: float = Field(default=0.5, ge=0, le=1)
+    look_back: bool = True  # whether to ask for the look-back analysis
+    look_ahead: bool = True  # the same for look-ahead
+    self_check: bool = True  # the same for the self-check
+    goal_alignment: bool = True  # the same for goal alignment
+    analyses: list[Analysis] | None = None  # a list of your own, in place of those four
+    thinking: bool = False  # whether to use the model's thinking mode; not with SFT
+    verdict_heading: str = "Verdict:"  # the text before the verdict
+    correct: Marker = "[CORRECT]"  # a right step's verdict; a bare word needs `verdict_heading`
+    incorrect: Marker = "[INCORRECT]"  # a wrong step's verdict
+    samples: PositiveInt = 1  # analyses sampled for each step
+    # If unset, one sample is greedy and several use temperature 1.
+    temperature: NonNegativeFloat | None = None
+    max_new_tokens: PositiveInt = 1024  # the most tokens in one analysis
+    threshold: float = Field(default=0.5, ge=0, le=1)  # the lowest `p_correct` of a right step
 
     def __new__(cls, **values: Any) -> Self:
         return super().__new__(cls._class_for(values))
