@@ -151,11 +151,14 @@ def adopt_results(
         hashes = ({"input_hash": key, "origin_hash": stamp} for key in keys)
         write_lines(lines, (_line(a | b) for a, b in zip(results, hashes, strict=False)))
     elif (place := _DEFAULT_PLACE.fullmatch(str(stored))) and _has_hashed_weights(origin):
-        for old in sorted(Path(place[1]).glob(f"{place[2]}{'?' * 8}{place[3]}")):
-            if not (before := _version_1(meta_file(old))):
-                continue
-            has_rows = not set(keys).isdisjoint(row.get("input_hash") for _, row in _rows(old))
-            if has_rows and all(_agreement(before, origin).values()):
+        places = Path(place[1]).glob(f"{place[2]}{'?' * 8}{place[3]}")
+        metas = {old: before for old in places if (before := _version_1(meta_file(old)))}
+        wanted = set(keys)
+        shared = {
+            old: sum(row.get("input_hash") in wanted for _, row in _rows(old)) for old in metas
+        }
+        for old in sorted(metas, key=lambda each: (-shared[each], each)):
+            if shared[old] and all(_agreement(metas[old], origin).values()):
                 log.info(f"The results in {old} are copied to {stored}.")
                 return write_lines(lines, _stamped(old, stamp))
 

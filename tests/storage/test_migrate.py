@@ -179,6 +179,8 @@ def test_results_whose_model_or_row_cannot_be_confirmed_are_set_aside():
 def test_only_the_same_job_takes_results_from_a_default_place(model, changes, ids, again):
     [old] = Path().glob("runs/eval/*/judgments.jsonl")
     origin, before = origin_of(old, model, all_steps=False, **changes), old.read_bytes()
+    sample = shutil.copytree(old.parent, old.parent.with_name("processbench-11111111")) / old.name
+    sample.write_bytes(before.splitlines(keepends=True)[0])  # the same job, with a --limit
     new = Path("runs/eval/processbench-00000000/judgments.jsonl")
     assert judged_again(new, origin, ids) == again
     assert ("usage" in read_lines(new)[0]) == (0 not in again)
