@@ -6,7 +6,6 @@ import json
 import os
 import threading
 from collections.abc import Collection
-from types import SimpleNamespace
 from typing import Any, Protocol
 
 from gprm_jax.errors import GprmError
@@ -16,6 +15,8 @@ from gprm_jax.storage.files import Path
 
 
 class Fingerprinted(Protocol):
+    """A model, of which the cache needs only its identity."""
+
     def fingerprint(self) -> str: ...
 
 
@@ -122,13 +123,3 @@ class CachedGenerator:
 
     def warm_up(self) -> None:
         self._generator.warm_up()
-
-
-class ReplyStore(ReplyCache):
-    """The name that callers are moving from."""
-
-    def __init__(self, path: Path, model: str) -> None:
-        super().__init__(path.with_suffix(".jsonl"), SimpleNamespace(fingerprint=lambda: model))
-
-
-Remembering = CachedGenerator

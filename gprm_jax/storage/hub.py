@@ -36,7 +36,7 @@ class HubModel:
     """
 
     def __init__(self, name: str, markers: Sequence[str]) -> None:
-        self._name = name
+        self._name, self._asked = name, set[str]()
         self.failure: InputError | None = None
         try:
             with asking_hub(name):
@@ -50,9 +50,10 @@ class HubModel:
 
     def fetch(self, names: Iterable[str]) -> Path:
         """Download those of the files `names` that exist, and return the folder that has them."""
-        if not self.failure:
+        if not self.failure and (new := set(names) - self._asked):
             with asking_hub(self._name), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-                list(pool.map(self._download, names))
+                list(pool.map(self._download, new))
+            self._asked |= new
         return self._folder
 
     def _newest(self, markers: Sequence[str]) -> str:

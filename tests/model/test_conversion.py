@@ -20,7 +20,7 @@ from support import (
 )
 
 from gprm_jax import InputError, load_model
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.model.io import export
 from gprm_jax.model.io.export import export_model, import_model
 from gprm_jax.model.io.stored import StoredModel
@@ -94,7 +94,7 @@ def test_the_commands_carry_everything_a_judge_needs(tmp_path):
     assert "did not train it" in (exported / "README.md").read_text()
     # Converting must not make a guessed protocol look like the one trained with.
     assert "template" in json.loads((exported / "gprm_protocol.json").read_text())
-    assert Protocol.saved_with(StoredModel(exported)) is None
+    assert saved_protocol(StoredModel(exported)) is None
     np.testing.assert_array_equal(
         load_model(tmp_path / "orbax")([[1, 2]]), load_model(source)([[1, 2]])
     )

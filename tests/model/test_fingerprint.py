@@ -145,6 +145,7 @@ def test_a_checkpoints_fingerprint_has_its_digests_and_its_base(tiny, tmp_path):
 def hub(tiny, tmp_path, monkeypatch):
     """A mirror that gives the files of `hub.repositories` by name, and lists none."""
     whole = {file.name: file.read_bytes() for file in tiny.folder.iterdir()}
+    whole["gprm_protocol.json"] = b"{}"
     index = {"weight_map": {"any": "part-1.safetensors"}}
     sharded = whole | {"model.safetensors.index.json": json.dumps(index).encode()}
     sharded["part-1.safetensors"] = sharded.pop("model.safetensors")
@@ -181,7 +182,9 @@ def test_a_hub_model_is_fetched_by_name_from_one_revision_and_then_opens_offline
         "adapter_config.json",
     }
     hub.failing = ["config.json"]
-    assert StoredModel(f"some/{name}").fingerprint() == model.fingerprint()
+    offline = StoredModel(f"some/{name}")
+    assert offline.fingerprint() == model.fingerprint()
+    assert (offline.peft_base or offline).own_file("gprm_protocol.json")
 
 
 def test_a_file_that_the_hub_fails_to_give_is_not_taken_for_absent(hub):

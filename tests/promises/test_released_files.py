@@ -11,6 +11,11 @@ from safetensors.numpy import load_file
 from support import gprm, read_lines
 
 from gprm_jax.model.io.stored import StoredModel
+from gprm_jax.pipeline.run.folder import RunFolder
+from gprm_jax.pipeline.run.run import Run
+from gprm_jax.read.datasets import Dataset, write_dataset
+from gprm_jax.recipe import load_recipe
+from gprm_jax.storage.files import as_path
 from promises.write_released import COMMANDS, LORA, unpack
 
 ARCHIVES = [file.name.split(".")[0] for file in sorted(Path(__file__).parent.glob("runs_*.tar.xz"))]
@@ -70,6 +75,18 @@ def test_a_run_stopped_in_sft_goes_on_as_the_release_did(released):
     for name in ("loss", "learning_rate"):
         expected = [row[name] for row in theirs[:60]]
         assert [row[name] for row in ours[:60]] == pytest.approx(expected, rel=1e-3)
+
+
+def test_data_that_is_prepared_again_is_warned_of_only_if_it_differs(released, capsys):
+    def prepare_again():
+        Path("stopped/data/summary.json").unlink()
+        Run(load_recipe("stopped/recipe.yaml"), RunFolder(as_path("stopped"))).begin()
+        return capsys.readouterr().err
+
+    assert "prepared again" not in prepare_again()
+    folder = as_path("stopped/data/sft")
+    write_dataset(folder, list(Dataset(folder))[1:])
+    assert "prepared again" in prepare_again()
 
 
 def test_stages_that_were_stopped_keep_their_chunks(released):

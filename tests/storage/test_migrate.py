@@ -19,7 +19,7 @@ from gprm_jax.generate.load import LocalModel
 from gprm_jax.generate.reply_cache import ReplyCache
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.storage import migrate
-from gprm_jax.storage.files import as_path, read_json, read_versioned
+from gprm_jax.storage.files import as_path, read_json, read_versioned, to_json
 from gprm_jax.storage.results import Identity, Results
 
 
@@ -213,6 +213,17 @@ def test_a_large_model_is_known_by_the_hashes_that_each_release_gave_it(fingerpr
     assert migrate.weights_fingerprint(weights, model) == model.weights_fingerprint
     change_a_byte(Path("large/model.safetensors"), 1000)
     assert migrate.weights_fingerprint(weights, StoredModel("large")) == weights
+
+
+def test_an_adapter_that_takes_its_protocol_from_a_fitted_base_is_known():
+    Path("lora/adapter/gprm_protocol.json").unlink()
+    unfitted = migrate._fingerprints(StoredModel("lora/adapter"))
+    protocol = as_path("finished/hf/gprm_protocol.json")
+    protocol.write_text(to_json(read_json(protocol) | {"threshold": 0.3}))
+    fitted = {"format_version": 1, "value": 0.3, "unfitted": 0.5}
+    Path("finished/hf/gprm_threshold.json").write_text(json.dumps(fitted))
+    assert migrate._fingerprints(StoredModel("lora/adapter")) == unfitted
+    assert unfitted[0] == read_json(as_path(".half.parquet.jsonl.meta.json"))["model"]
 
 
 def test_a_checkpoint_keeps_the_hash_that_names_its_threshold():

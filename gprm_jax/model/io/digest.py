@@ -21,15 +21,13 @@ def cached_digests(files: Sequence[Path], local_folder: Callable[[], Path]) -> l
     Files that are new or have changed are read from `local_folder()`, which has them or copies.
     """
     entries = list(map(_cache_entry, files))
-    with suppress(OSError):
-        if len(known := [entry.read_text() for entry in entries if entry]) == len(files):
-            return known
+    if all(known := list(map(_cached, entries))):
+        return known
     folder = local_folder()
 
     def digest(file: Path, entry: Path | None) -> str:
-        with suppress(OSError):
-            if entry:
-                return entry.read_text()
+        if found := _cached(entry):
+            return found
         found = file_digest(folder / file.name)
         if entry and entry == _cache_entry(file):  # or the file changed while it was read
             with suppress(OSError):  # without a writable home folder, there is no cache
@@ -38,6 +36,14 @@ def cached_digests(files: Sequence[Path], local_folder: Callable[[], Path]) -> l
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(digest, files, entries))
+
+
+def _cached(entry: Path | None) -> str:
+    """Return the digest in `entry`, or "" if there is none or another host is still writing it."""
+    with suppress(OSError):
+        if entry and len(digest := entry.read_text()) == 64:
+            return digest
+    return ""
 
 
 def _cache_entry(file: Path) -> Path | None:

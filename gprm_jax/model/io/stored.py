@@ -61,6 +61,8 @@ _VOCABULARY = (
 _BEHAVIOUR = ("config.json", "generation_config.json", *_VOCABULARY)  # these shape its outputs
 # The small files that are copied along with the weights.
 ASSETS = (*_BEHAVIOUR, *_PAPERWORK)
+# These are read by others, and fetched with the rest so that the model is whole when offline.
+_COMPANIONS = ("gprm_protocol.json", "gprm_threshold.json")
 _MOST_ADAPTERS = 8  # the longest chain of PEFT adapters, each the base of the next
 
 
@@ -82,7 +84,8 @@ class StoredModel:
             self._hub = HubModel(self.name, ("config.json", ADAPTER_CONFIG))
         else:
             raise InputError(f"The model {self.name} does not exist.")
-        self.folder = self.own_folder = self._fetch((*ASSETS, ADAPTER_CONFIG, MODEL_MARKER))
+        small_files = (*ASSETS, *_COMPANIONS, ADAPTER_CONFIG, MODEL_MARKER)
+        self.folder = self._own_folder = self._fetch(small_files)
         self.peft_base = self._open_peft_base(adapters_above) if self._is_peft() else None
         if self.peft_base:
             self.folder = _combined_assets(self.folder, self.peft_base)
@@ -261,7 +264,7 @@ class StoredModel:
     @cached_property
     def peft(self) -> PeftAdapter:
         """The settings of a PEFT adapter, which only a model with a `peft_base` has."""
-        return PeftAdapter(self.own_folder, self.name)
+        return PeftAdapter(self._own_folder, self.name)
 
     @cached_property
     def _safetensors(self) -> SafetensorsReader:
