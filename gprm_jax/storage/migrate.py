@@ -16,7 +16,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import count, takewhile
+from itertools import count, starmap, takewhile
 from typing import Any
 
 from gprm_jax.errors import GprmError, InputError
@@ -30,6 +30,7 @@ from gprm_jax.storage.files import (
     sampled_bytes,
     to_json,
     write_lines,
+    write_text,
     write_versioned,
 )
 from gprm_jax.storage.outputs import has_results, meta_file
@@ -48,6 +49,7 @@ _HASHED_FILES = (
     *("special_tokens_map.json", "chat_template.jinja"),
 )
 _UNWRITTEN_PROTOCOL = {"kind": "stepwise", "chat_template": True, "prefill": ""}
+_COST = "calls", "prompt_tokens", "completion_tokens"
 _DEFAULT_PLACE = re.compile(r"(.*/runs/(?:eval|search))/([^/]+-)[0-9a-f]{8}(\.jsonl|/\w+\.jsonl)")
 _UNSTAMPED = "version_1_lines"  # in the metadata: the digest of lines that lack the origin's hash
 
@@ -101,7 +103,9 @@ def upgrade_run(folder: Path, given: Mapping[str, Any], sets_threshold: bool) ->
         summary = {"value": kept, "unfitted": kept, "fitted": False, "reason": reason}
         write_versioned(folder / "threshold" / "summary.json", summary)
     sets_threshold = sets_threshold and not entries(folder / "threshold" / "chunks")
-    write_versioned(folder / "run.json", record | {"sets_threshold": sets_threshold})
+    # The version rises only when the run accepts the recipe, so a wrong one can be corrected.
+    record |= {"format_version": 1, "sets_threshold": sets_threshold}
+    write_text(folder / "run.json", to_json(record))
 
 
 def upgrade_results(lines: Path, origin: Mapping[str, Any], resolved: Json, stamp: str) -> None:
@@ -113,15 +117,14 @@ def upgrade_results(lines: Path, origin: Mapping[str, Any], resolved: Json, stam
     meta = meta_file(lines)
     if (before := _version_1(meta)) and has_results(lines):
         if "digests" in before:  # of `gprm data`, which knew its input only by name
-            method = "twins" if origin.get("command") == "synthesize" else None
+            command, name = origin.get("command"), getattr(origin.get("input"), "name", None)
             made_by = [before.pop(key, None) for key in ("command", "input", "method")]
-            if made_by[0] == origin.get("command") and made_by[1:] == [
-                origin["input"].name,
-                method,
-            ]:
+            if made_by == [command, name, "twins" if command == "synthesize" else None]:
                 write_versioned(meta, before | {"origin": resolved})
             return
         agreement = _agreement(before, origin)
+        if isinstance(before.get("input"), str):  # `gprm judge` still hashes its input in this way
+            agreement["input"] = before["input"] == resolved.get("input")
         if changed := " and ".join(key for key, agrees in agreement.items() if agrees is False):
             raise InputError(
                 f"{lines.name} holds results made with another {changed}. "
@@ -153,10 +156,8 @@ def adopt_results(
     elif (place := _DEFAULT_PLACE.fullmatch(str(stored))) and _has_hashed_weights(origin):
         places = Path(place[1]).glob(f"{place[2]}{'?' * 8}{place[3]}")
         metas = {old: before for old in places if (before := _version_1(meta_file(old)))}
-        wanted = set(keys)
-        shared = {
-            old: sum(row.get("input_hash") in wanted for _, row in _rows(old)) for old in metas
-        }
+        ours = set(keys)
+        shared = {old: sum(row.get("input_hash") in ours for _, row in _rows(old)) for old in metas}
         for old in sorted(metas, key=lambda each: (-shared[each], each)):
             if shared[old] and all(_agreement(metas[old], origin).values()):
                 log.info(f"The results in {old} are copied to {stored}.")
@@ -165,10 +166,10 @@ def adopt_results(
 
 def _has_hashed_weights(origin: Any) -> bool:
     """Return whether no model in `origin` is an endpoint, which resumes only in a named --out."""
-    if isinstance(origin, Mapping | list):
-        return all(
-            map(_has_hashed_weights, origin.values() if isinstance(origin, Mapping) else origin)
-        )
+    if isinstance(origin, Mapping):
+        origin = list(origin.values())
+    if isinstance(origin, list):
+        return all(map(_has_hashed_weights, origin))
     return getattr(origin, "has_hashed_weights", True)
 
 
@@ -183,9 +184,7 @@ def _stamped(lines: Path, stamp: str) -> Iterator[bytes]:
     costs = (_version_1(lines.parent / "costs.json") or {}).get("cases", {})
     for text, row in _rows(lines):
         if cost := costs.get(row.get("input_hash")):
-            row["usage"] = dict(
-                zip(("calls", "prompt_tokens", "completion_tokens"), cost, strict=True)
-            )
+            row["usage"] = dict(zip(_COST, cost, strict=True))
         yield _line(row | {"origin_hash": stamp}) if "input_hash" in row else text
 
 
@@ -206,7 +205,8 @@ def _line(row: Json) -> bytes:
 def _agreement(before: Json, origin: Mapping[str, Any]) -> dict[str, bool | None]:
     """Return whether each stored setting equals today's, with None where that cannot be told.
 
-    The input is left out, since it is hashed in another way now, and each row has its own hash.
+    The input is left out. Evaluations and searches hash it in another way now, and each row has a
+    hash of its own.
     """
     if any((key in before) != (key in origin) for key in ("search", "all_steps", "command")):
         return {"command": False}
@@ -244,23 +244,21 @@ def upgrade_replies(path: Path, model: Model, identity: str) -> list[str]:
     old, record = path.with_suffix(".sqlite"), path.with_suffix(".owners.json")
     if not old.exists():
         return []
-    if not record.exists():
+    if not path.exists():
         try:
             with closing(sqlite3.connect(old)) as database:
                 rows = database.execute("SELECT request, max_new_tokens, completions FROM replies")
-                lines = (
-                    _line(
-                        {"request": key, "max_new_tokens": limit, "completions": json.loads(texts)}
-                    )
-                    for key, limit, texts in rows
-                )
-                write_lines(path, lines)
+                write_lines(path, starmap(_reply_line, rows))
         except sqlite3.Error as error:
             raise GprmError(f"The stored replies in {old} cannot be used: {error}.") from None
     owners = read_versioned(record) if record.exists() else {}
     names = [name for name in _names(model) if owners.setdefault(name, identity) == identity]
     write_versioned(record, owners)
     return names
+
+
+def _reply_line(request: str, limit: int, texts: str) -> bytes:
+    return _line({"request": request, "max_new_tokens": limit, "completions": json.loads(texts)})
 
 
 def weights_fingerprint(stored: str, model: StoredModel) -> str:

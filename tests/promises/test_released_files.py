@@ -15,7 +15,7 @@ from gprm_jax.pipeline.run.folder import RunFolder
 from gprm_jax.pipeline.run.run import Run
 from gprm_jax.read.datasets import Dataset, write_dataset
 from gprm_jax.recipe import load_recipe
-from gprm_jax.storage.files import as_path
+from gprm_jax.storage.files import FORMAT_VERSION, as_path
 from promises.write_released import COMMANDS, LORA, unpack
 
 ARCHIVES = [file.name.split(".")[0] for file in sorted(Path(__file__).parent.glob("runs_*.tar.xz"))]
@@ -69,6 +69,7 @@ def test_a_finished_run_gives_its_report_and_its_export_again(released):
 def test_a_run_stopped_in_sft_goes_on_as_the_release_did(released):
     log = gprm("sft", "stopped/recipe.yaml", "--out", "stopped").stderr
     assert "Resuming after step 50" in log
+    assert json.loads(Path("stopped/run.json").read_text())["format_version"] == FORMAT_VERSION
     ours, theirs = (read_lines(f"{run}/sft/metrics.jsonl") for run in ("stopped", "finished"))
     assert [row["batch"] for row in ours] == [row["batch"] for row in theirs]
     # Only the right optimiser state and schedule give the same losses after further updates.

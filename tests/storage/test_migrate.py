@@ -58,8 +58,8 @@ def after_a_kill_at_each_write(job):
 
 def origin_of(out, model, **changes):
     stored = json.loads(Path(f"{out}.meta.json").read_text())
-    kept = {key: stored[key] for key in ("protocol", "seed", "dtype")}
-    return kept | {"input": "", "model": LocalModel(StoredModel(model))} | changes
+    kept = {key: stored[key] for key in ("input", "protocol", "seed", "dtype") if key in stored}
+    return kept | {"model": LocalModel(StoredModel(model))} | changes
 
 
 def judged_again(out, origin, ids="{}", rows=SOLUTIONS):
@@ -105,8 +105,16 @@ def test_a_kill_in_the_upgrade_of_a_run_changes_nothing_in_the_end():
         return [read_json(as_path(f"lora/{name}.json")) for name in ("run", "threshold/summary")]
 
     for record, threshold in after_a_kill_at_each_write(upgrade):
-        assert record["format_version"] == 2 and threshold["fitted"] is False
+        assert record["sets_threshold"] is False and threshold["fitted"] is False
         assert record["fingerprints"]["model"] == model.fingerprint()
+
+
+def test_a_run_that_was_opened_with_the_wrong_model_still_takes_the_right_one():
+    for name, sets_threshold in [("lora/hf", True), ("finished/hf", False)]:
+        migrate.upgrade_run(as_path("lora"), {"model": StoredModel(name)}, sets_threshold)
+        record = read_versioned(as_path("lora/run.json"))
+        is_taken = record["fingerprints"]["model"] == StoredModel(name).fingerprint()
+        assert (is_taken, record["sets_threshold"]) == (name == "finished/hf", sets_threshold)
 
 
 def test_a_kill_in_the_upgrade_of_replies_loses_none_and_the_first_address_keeps_them():
@@ -139,6 +147,7 @@ def test_a_copy_of_the_reply_cache_that_ends_in_half_a_line_is_usable():
     [
         ("finished/sft", "model", None),
         ("finished", "seed", 1),
+        ("finished", "input", "other"),
         ("finished", "stop_at_error", True),
         ("finished", "protocol", {"threshold": 0.4}),
         ("finished", "protocol", {"prefill": "So"}),
