@@ -274,15 +274,3 @@ def engine_settings(cache_tokens: int | None) -> EngineSettings:
     given = EngineSettings.from_environment("GPRM_ENGINE_").model_dump()
     changed = {} if cache_tokens is None else {"cache_tokens": cache_tokens}
     return EngineSettings.parse(given | changed, "")
-
-
-def open_engine(
-    model: StoredModel,
-    dtype: str,
-    settings: EngineSettings,
-    purpose: Purpose,
-    record: SizesRecord | None = None,
-    mesh: Mesh | None = None,
-) -> Engine:
-    """Load a stored model as an engine."""
-    return LocalModel(model, dtype, settings, mesh).open_engine(purpose, record)

@@ -138,7 +138,7 @@ class Search:
 
     def _open_results(self, name: str, origin: Origin, out: Path | None, shard: Shard) -> Results:
         if not out:
-            models = filter(None, [self.policy, self.judge and self.judge.model])
+            models = filter(None, [self.policy, self.judge.model if self.judge else None])
             reuse = all(model.has_hashed_weights for model in models)
             out = default_output(f"runs/search/{name}-{{}}.jsonl", origin_hash(origin), reuse)
         require_output_file(out)

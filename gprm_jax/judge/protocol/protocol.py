@@ -92,9 +92,9 @@ class Protocol(Settings):
         return super().__new__(cls._class_for(values))
 
     @classmethod
-    def model_validate(cls, values: Any, **options: Any) -> Self:
-        """Validate `values` as the class that their `kind` names."""
-        return super(Protocol, cls._class_for(values)).model_validate(values, **options)
+    def model_validate(cls, obj: Any, **options: Any) -> Any:
+        """Validate `obj` as the class that its `kind` names."""
+        return super(Protocol, cls._class_for(obj)).model_validate(obj, **options)
 
     @classmethod
     def _class_for(cls, values: Any) -> type[Any]:
@@ -371,7 +371,7 @@ def opens_thought(tokenizer: ChatTokenizer, request: Request) -> bool:
 
 # Every step's prompt shows the same texts, so they are escaped once.
 @cachetools.cached(
-    cachetools.LRUCache(2**24, getsizeof=lambda texts: sum(len(text) + 64 for text in texts)),
+    cachetools.LRUCache(2**24, getsizeof=lambda texts: sum(map(len, texts)) + 64 * len(texts)),
     lock=threading.Lock(),
 )
 def _inert_texts(
