@@ -12,6 +12,8 @@ _TURN = re.compile(
     r"|<start_of_turn>(\w+)|<\|start\|>(\w+)(?:<\|message\|>)?"
     r"|<\|(system|user|assistant)\|>|<｜(User|Assistant)｜>|\[(/?INST|SYSTEM_PROMPT)\]"
 )
+# What is left of the turns of Qwen and SmolLM when special tokens are skipped, as in verl's dumps.
+_BARE_TURN = re.compile(r"^(system|user|assistant)\n", re.MULTILINE)
 _ROLES = {"model": "assistant", "/inst": "assistant", "inst": "user"}
 _ROLES |= dict.fromkeys(("system_prompt", "developer"), "system")
 _SPECIAL = (
@@ -40,9 +42,13 @@ class Prompt(NamedTuple):
 def read_prompt(text: str) -> Prompt | None:
     """Return the chat that a template rendered as `text`, or None if it is plain text.
 
-    A rendered chat starts with a special token, so a problem that only quotes one is plain.
+    A rendered chat starts with a special token, so a problem that only quotes one is plain. One
+    whose special tokens were skipped starts with a role's line, and ends in the assistant's turn.
     """
     turns = list(_TURN.finditer(text))
+    if not turns and text.startswith(("system\n", "user\n")):
+        turns = list(_BARE_TURN.finditer(text))
+        turns = turns if turns[-1][1] == "assistant" else []
     if not turns or (text[: turns[0].start()].strip() and not _START.match(text)):
         return None
     roles = ["system", *(turn[turn.lastindex or 0].lower() for turn in turns)]

@@ -22,7 +22,7 @@ _ROLES = {
 _KINDS = re.compile(
     r"(?P<text>(input_|output_|summary_|reasoning[_.])?text|refusal|reasoning\.summary)"
     r"|(?P<thought>(redacted_)?thinking|reasoning(\.encrypted)?)"
-    r"|(?P<call>\w*tool_use|\w+[_-]call)"
+    r"|(?P<call>\w*tool_use|\w+[_-]call|tool_calls)"
     r"|(?P<result>\w*tool[_-]result|\w+_call_output)"
 )
 _MEDIA = ("image", "image_url", "input_image", "input_file", "document")
@@ -35,9 +35,9 @@ _WRAPPED = {
 
 # The keys under which each thing is looked up, in order.
 _CONTENT = ("content", "value", "parts", "text")
-_TEXT = ("text", "refusal", "summary", "content")
-_THOUGHT_TEXT = ("thinking", "reasoning", "reasoningText", "text", "content", "summary")
-_RESULT = ("content", "output", "result", "response")
+_TEXT = ("text", "refusal", "summary", "content", "value")
+_THOUGHT_TEXT = ("thinking", "reasoning", "reasoningText", "text", "content", "summary", "value")
+_RESULT = ("content", "output", "result", "response", "value")
 _OUTPUT = ("output", "outputs", "results", "error")
 _THOUGHT = ("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details")
 _CALLS = ("tool_calls", "function_call", "invalid_tool_calls")
@@ -205,7 +205,9 @@ def _block(block: Entry, notes: Counter[str]) -> Iterator[Part]:
         if "type" not in block and isinstance(block[key], Mapping):
             block = {**block[key], "type": _WRAPPED[key]}
     kind = _kind(block)
-    if kind == "call":
+    if kind == "call" and "value" in block:  # LLaMA-Factory writes its calls as JSON text
+        yield from _calls(block["value"])
+    elif kind == "call":
         yield _call(block)
         if (output := first_filled(block, _OUTPUT)) is not None:
             yield _result(block, output, notes)  # a tool that the provider ran itself
@@ -218,8 +220,10 @@ def _block(block: Entry, notes: Counter[str]) -> Iterator[Part]:
             notes["thoughts with no readable text, left out"] += 1
         yield Part("thought", content_text(thought, notes))
     elif block.keys() & _TEXT and (kind or _is_untyped_text(block)):
-        text = json_text(first_filled(block, _TEXT) or "")
-        yield Part("thought" if block.get("thought") is True else "text", text)
+        text = first_filled(block, _TEXT) or ""
+        if isinstance(text, Mapping):  # OpenAI's Assistants API puts annotations beside the text
+            text = text.get("value", text)
+        yield Part("thought" if block.get("thought") is True else "text", json_text(text))
     else:
         yield _unknown(block, notes)
 
