@@ -90,8 +90,12 @@ def grade(
     file: Annotated[list[str], typer.Argument(metavar="FILE", help=_FILE_HELP)],
     out: Out,
     gold_column: Annotated[
-        str, typer.Option(metavar="PATH", help="Column that holds the gold answer.")
-    ] = "answer",
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="Column that holds the gold answer, if not answer, gt or another usual name.",
+        ),
+    ] = None,
     answer_pattern: Annotated[
         str | None,
         typer.Option(help="Regular expression whose last match is a solution's final answer."),

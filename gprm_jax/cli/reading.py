@@ -106,8 +106,8 @@ _FLAGS = {
         int | None,
         typer.Option(
             min=1,
-            help="Shorten an agent's log to this many characters, by cutting its longest texts. By "
-            "default 80,000.",
+            help="Shorten an agent's log to this many characters, by cutting its longest results. "
+            "What the agent wrote is never cut. By default 80,000.",
         ),
     ],
 }

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from gprm_jax.data.overlap import Overlap, normalise
+from gprm_jax.data.overlap import Overlap
 from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.synthetic import arithmetic
@@ -18,10 +18,9 @@ from gprm_jax.errors import InputError
 from gprm_jax.judge.protocol.protocol import steps_to_imitate
 from gprm_jax.progress import progress
 from gprm_jax.read.datasets import Dataset, Record, write_dataset, write_steps
-from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.layouts.detection import traces_in
-from gprm_jax.read.readers import Layout, read_traces
+from gprm_jax.read.problems import Problem, normalise
+from gprm_jax.read.readers import View, read_traces, traces_in
 from gprm_jax.read.settings import ReadingSettings
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
@@ -79,8 +78,8 @@ class DataSettings(ReadingSettings, Mixture):
         named = self.model_dump(include={"train", "stage2", *_HELD_OUT})
         return {key: Source(name, self.columns()) for key, name in named.items() if name}
 
-    def injecting(self, seed: int) -> Layout:
-        """Return the layout that turns a GSM8K row into traces to train on, with errors by rule."""
+    def injecting(self, seed: int) -> View:
+        """Return the view that turns a GSM8K row into traces to train on, with errors by rule."""
         return partial(training_traces, seed=seed, mixture=self, count=self.solutions_per_problem)
 
     def describe(self) -> str:
@@ -118,10 +117,10 @@ def _prepare(
 ) -> dict[str, Any]:
     sources, overlap = settings.sources(), Overlap(settings.exclude)
 
-    def read(key: str, layout: Layout = traces_in, funnel: Funnel | None = None) -> Iterator[Trace]:
-        def noted(row: Fields, name: str) -> list[Trace]:
+    def read(key: str, view: View = traces_in, funnel: Funnel | None = None) -> Iterator[Trace]:
+        def noted(problem: Problem) -> list[Trace]:
             note_row()
-            return layout(row, name)
+            return view(problem)
 
         return read_traces(sources[key], funnel, noted)
 
@@ -131,16 +130,16 @@ def _prepare(
     }
     held_out = {normalise(r.trace.problem) for split in _HELD_OUT for r in Dataset(out / split)}
 
-    def layout(row: Fields, name: str, key: str) -> list[Trace]:
+    def view(problem: Problem, key: str) -> list[Trace]:
         injects = settings.inject and key == "train"
-        traces = (settings.injecting(seed) if injects else traces_in)(row, name)
+        traces = (settings.injecting(seed) if injects else traces_in)(problem)
         if normalise(traces[0].problem) in held_out:
             raise Dropped("its problem is held out")
         return traces
 
     def training(key: str, funnel: Funnel) -> Iterator[Trace]:
         if key in sources:
-            yield from read(key, overlap.without(partial(layout, key=key)), funnel)
+            yield from read(key, overlap.without(partial(view, key=key)), funnel)
         elif generated := settings.arithmetic:
             for trace in arithmetic.generate("train", generated.train, seed, generated.analyses):
                 funnel.rows_in += 1

@@ -20,8 +20,8 @@ from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judging import Judging
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.problems import Problem, read_problems, with_gold
-from gprm_jax.read.rows import Sampled
+from gprm_jax.read.problems import Problem, Sampled
+from gprm_jax.read.readers import read_problems, with_gold
 from gprm_jax.search import accuracy, best_of_n
 from gprm_jax.search.candidates import Candidate
 from gprm_jax.search.guided import GuidedSettings, search_all

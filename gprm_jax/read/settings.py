@@ -25,9 +25,8 @@ class ReadingSettings(Splitting):
     max_characters: PositiveInt | None = None  # the length to which an agent's log is cut
 
     @model_validator(mode="after")
-    def _check_one_solution_column(self) -> Self:
-        if self.steps_column and self.solutions_column:
-            raise ValueError("Give either a steps column or a solutions column.")
+    def _check_that_they_fit_together(self) -> Self:
+        self.columns()
         return self
 
     def columns(self) -> Columns:

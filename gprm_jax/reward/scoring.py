@@ -16,7 +16,7 @@ from gprm_jax.grade.notation import spelling
 from gprm_jax.judge.completions import Attempt, step_scores
 from gprm_jax.judge.judgment import StepJudgment, combined
 from gprm_jax.judge.protocol.markers import THINK
-from gprm_jax.read.rows import gold_text
+from gprm_jax.read.gold import gold_text
 from gprm_jax.settings import Settings
 from gprm_jax.text.splitting import Splitting
 

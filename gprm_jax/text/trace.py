@@ -126,12 +126,6 @@ class Trace:
             if value is not None and value != (None,) * len(self.steps)
         }
 
-    def hashed_part(self) -> dict[str, Any]:
-        """Return the row that stored digests cover, which has no label for the final answer."""
-        return {
-            key: value for key, value in self.to_dict().items() if key != "final_answer_correct"
-        }
-
     @classmethod
     def from_dict(cls, row: Mapping[str, Any], splitting: Splitting | None = None) -> Self:
         """Build a trace from a row of a trace file, ignoring unknown fields."""

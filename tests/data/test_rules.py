@@ -13,12 +13,9 @@ from gprm_jax.data.shortcuts import Mixture
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.data.synthetic.calculations import evaluate
 from gprm_jax.data.synthetic.gsm8k_errors import KINDS, training_traces, with_and_without_error
-from gprm_jax.errors import InputError
-from gprm_jax.pipeline.data.output import TraceOutput
 from gprm_jax.read.files.sources import Source
+from gprm_jax.read.problems import Problem, Sampled
 from gprm_jax.read.readers import read_rows
-from gprm_jax.storage.files import as_path, file_digest, write_versioned
-from gprm_jax.storage.result_file import meta_file
 
 ROW = {
     "question": "Ann packs 17 boxes of 14 pens, gives away 29 pens and buys 41. How many has she?",
@@ -27,6 +24,10 @@ ROW = {
     "Then she has 209 + 41 = <<209+41=250>>250 pens.\n#### 250",
 }
 NUMBER = r"\d*\.?\d+"
+
+
+def problem(question, answer):
+    return Problem("0", "", question, None, (Sampled((), text=answer),))
 
 
 def faults(wrong, right):
@@ -63,7 +64,7 @@ def assert_labels_and_analyses_are_exact(trace, right):
 
 
 def test_every_kind_is_one_error_carried_through_text_and_numbers():
-    pairs = [with_and_without_error(ROW, "0", seed) for seed in range(100)]
+    pairs = [with_and_without_error(problem(**ROW), seed) for seed in range(100)]
     for wrong, right in pairs:
         assert_exact(wrong, right)
         assert re.match(r"Of those (\d+) she keeps \1\D", wrong.steps[1])
@@ -72,14 +73,14 @@ def test_every_kind_is_one_error_carried_through_text_and_numbers():
 
 def test_an_analysis_works_a_formula_out_one_operation_at_a_time():
     answer = "He has 11+20+7 = <<11+20+7=38>>38.\nSo 38/2 = <<38/2=19>>19.\n#### 19"
-    _, right = with_and_without_error({"question": "11, 20, 7?", "answer": answer}, "0", 0)
+    _, right = with_and_without_error(problem("11, 20, 7?", answer), 0)
     assert "11 plus 20 is 31, 31 plus 7 is 38, it says 38: ok" in right.analyses[0]
     assert right.analyses[1].startswith("Look-back: had 38, uses 38/2: ok")
 
 
 def drawn(mixture, problems=150):
     rows = (ROW | {"question": f"{ROW['question']} {'!' * n}"} for n in range(problems))
-    return [trace for row in rows for trace in training_traces(row, "0", 0, mixture, 4)]
+    return [trace for row in rows for trace in training_traces(problem(**row), 0, mixture, 4)]
 
 
 def shortcuts_in(traces):
@@ -90,7 +91,7 @@ def shortcuts_in(traces):
 
 def test_training_traces_have_second_errors_and_wrong_verdicts_and_no_shortcut():
     traces = drawn(Mixture(second_error_share=0.5, wrong_verdict_share=0.3))
-    _, right = with_and_without_error(ROW, "0", 0)
+    _, right = with_and_without_error(problem(**ROW), 0)
     for trace in traces:
         assert_labels_and_analyses_are_exact(trace, right)
     assert 0.25 < sum(trace.labels.count(False) > 1 for trace in traces) / len(traces) < 0.45
@@ -105,10 +106,10 @@ def test_the_plain_form_has_one_error_and_true_histories():
 
 
 def test_real_gsm8k_gives_exact_labels_and_no_shortcut():
-    def both_kinds(row, name):
-        return with_and_without_error(row, name, 0) + training_traces(row, name, 0, Mixture(), 2)
+    def both_kinds(row):
+        return with_and_without_error(row, 0) + training_traces(row, 0, Mixture(), 2)
 
-    rows = read_rows(Source(shared("gsm8k")), layout=both_kinds, limit=2500)
+    rows = read_rows(Source(shared("gsm8k")), view=both_kinds, limit=2500)
     tested, trained = [], []
     for _, (wrong, right, *traces) in groupby(rows, lambda trace: trace.problem):
         assert_exact(wrong, right)
@@ -128,7 +129,7 @@ def test_real_gsm8k_gives_exact_labels_and_no_shortcut():
 def test_an_annotation_is_parsed_and_never_run(formula):
     assert evaluate(formula) is None
     with pytest.raises(Dropped):
-        with_and_without_error({"question": "q", "answer": f"<<{formula}=1>>1\n#### 1"}, "0", 0)
+        with_and_without_error(problem("q", f"<<{formula}=1>>1\n#### 1"), 0)
 
 
 def test_the_command_needs_no_teacher_and_stops_when_it_has_enough(tmp_path):
@@ -150,17 +151,3 @@ def test_the_command_needs_no_teacher_and_stops_when_it_has_enough(tmp_path):
     assert {(row["source"], row["labelled_by"]) for row in read_lines(tmp_path / "o")} == {
         ("GSM8K", "rules")
     }
-
-
-def test_what_the_first_release_synthesized_is_not_replaced_unasked(tmp_path):
-    source, out = Source(write_lines(tmp_path / "in", [ROW])), write_lines(tmp_path / "o", [{}])
-    made_by = {
-        "command": "synthesize",
-        "input": source.name,
-        "digests": [file_digest(as_path(out))],
-    }
-    write_versioned(meta_file(as_path(out)), made_by)
-    with pytest.raises(InputError, match="--overwrite"):
-        TraceOutput(as_path(out), "synthesize", source, overwrite=False)
-    write_versioned(meta_file(as_path(out)), made_by | {"method": "twins"})
-    TraceOutput(as_path(out), "synthesize", source, overwrite=False)

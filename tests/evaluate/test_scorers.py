@@ -58,7 +58,7 @@ def test_agenterrorbench_counts_all_labels(score):
 
 def solution(name, label, problem=None):
     fields = {"steps": ["a", "b", "c"], "label": label, "final_answer_correct": True}
-    return {"id": name, "problem": problem or name, **fields}
+    return {"id": name, "generator": "a model", "problem": problem or name, **fields}
 
 
 def test_processbench_by_hand(score):

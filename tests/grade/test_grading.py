@@ -5,7 +5,7 @@ from gprm_jax.grade.answers import final_answer
 from gprm_jax.grade.equivalence import is_same, reply
 from gprm_jax.grade.grader import Grader
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.problems import read_problems, with_gold
+from gprm_jax.read.readers import read_problems, with_gold
 from gprm_jax.search.accuracy import answer_groups
 
 

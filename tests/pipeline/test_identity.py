@@ -37,7 +37,7 @@ def result_of(*command):
 
 
 def case(number, label, steps):
-    row = {"id": f"gsm8k-{number}", "problem": f"p{number}", "steps": steps}
+    row = {"id": f"gsm8k-{number}", "generator": "m", "problem": f"p{number}", "steps": steps}
     return row | {"label": label, "final_answer_correct": True}
 
 

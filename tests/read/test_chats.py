@@ -14,6 +14,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.agenterrorbench import AgentErrorBench
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.sources import Source
+from gprm_jax.read.labels import read_labels
 from gprm_jax.read.layouts.chats import BUDGET, chat_fields, is_chat
 from gprm_jax.read.readers import read_traces
 from gprm_jax.text.chat import chat_text
@@ -41,10 +42,11 @@ def called(name):
     return f'Call: {{"name": "{name}", "arguments": {{}}}}'
 
 
-def read(messages, problem=None, most=BUDGET, drop_thoughts=False, **row):
+def read(messages, problem=None, most=BUDGET, drop_thoughts=False, labels=None, **row):
     """Return a chat's fields as attributes, with the `notes` that reading it left."""
     notes = Counter()
     options = {"max_characters": most, "notes": notes, "drop_thoughts": drop_thoughts}
+    options["labels"] = read_labels(labels)
     return SimpleNamespace(**chat_fields(messages, row, problem=problem, **options), notes=notes)
 
 
@@ -322,7 +324,6 @@ def test_one_answer_is_a_text_to_split_unless_it_acts_or_has_one_label():
     answer = assistant("a\n\nb")
     thanked = read([ASKED, answer, user("Thanks")])
     assert thanked.steps == "a\n\nb" and noted(thanked, "after the only answer") == 1
-    assert read([ASKED, answer], label="1").steps == "a\n\nb"
     assert read([ASKED, answer], labels=[True]).steps == ["a\n\nb"]
     assert read([ASKED, answer | {"tool_calls": [call("f")]}]).steps == [f"a\n\nb\n{called('f')}"]
     assert read([ASKED, answer, answer]).steps == ["a\n\nb"] * 2
@@ -343,11 +344,22 @@ def test_dropping_thoughts_spares_a_result_that_quotes_the_tags():
 
 
 def test_nothing_is_cut_within_the_limit_and_every_cut_is_counted():
-    messages = [ASKED, assistant("cat"), tool("x" * 60_000), assistant("y" * 9000)]
+    messages = [user("p" * 3000), assistant("cat"), tool("x" * 60_000), assistant("y" * 90)]
     whole, cut = read(messages), read(messages, most=1000)
     assert whole.steps[0].count("x") == 60_000 and not whole.notes
     assert 950 < len(cut.problem + "".join(cut.steps)) <= 1000
-    assert noted(cut, "--max-characters") == "".join(cut.steps).count("left out") == 2
+    assert noted(cut, "--max-characters") == "".join([cut.problem, *cut.steps]).count("left") == 2
+
+
+@pytest.mark.parametrize("most", [1000, BUDGET])
+def test_what_the_assistant_wrote_is_never_cut(tmp_path, most):
+    long = f"{'Fine. ' * 9000}7 * 8 = 58. {'Fine. ' * 9000}".strip()
+    calling = assistant("", tool_calls=[call("f", arguments=long)])
+    messages = [ASKED, calling, tool("x" * BUDGET), assistant(long)]
+    file = write_lines(tmp_path / "file", [{"messages": messages, "labels": [False, False]}])
+    first, second = trace_in(file, chat_characters=most).steps
+    assert long in first and second == long
+    assert most / 8 < first.count("x") <= most / 4
 
 
 def test_only_agenterrorbenchs_template_is_deduplicated():
@@ -374,7 +386,9 @@ def test_real_trajectories_read_alike_as_files_and_as_the_benchmark(capsys):
 def test_the_benchmark_reads_every_folder_given_and_cuts_to_the_limit_given(tmp_path, capsys):
     for name in "ab":
         (runs := tmp_path / name / "Original_Failure_Trajectory/GAIA").mkdir(parents=True)
-        write_lines(runs / f"{name}.json", [{"messages": [ASKED, assistant("x" * 5000)]}])
+        write_lines(
+            runs / f"{name}.json", [{"messages": [ASKED, assistant("a"), tool("x" * 5000)]}]
+        )
         label = {"trajectory_id": name, "task_type": "gaia", "critical_failure_step": 1}
         (labels := tmp_path / name / "Label").mkdir()
         write_lines(labels / "gaia.json", [label | {"critical_failure_module": "plan", "LLM": "m"}])
@@ -390,10 +404,9 @@ def test_the_benchmark_reads_every_folder_given_and_cuts_to_the_limit_given(tmp_
 def test_labels_keyed_by_message_go_to_their_turns_and_zero_is_neutral(spell):
     messages = [ASKED, assistant("a"), tool("r"), *map(assistant, "bcd")]
     labels = spell({"4": -1, "1": 1, "3": 0, "9": None})
-    assert read(messages, step_labels=labels).labels == [True, None, False, None]
     assert read(messages, labels=labels).labels == [True, None, False, None]
     with pytest.raises(InputError, match="which are 1, 3, 4, 5"):
-        read(messages, step_labels=spell({"0": 1}))
+        read(messages, labels=spell({"0": 1}))
 
 
 def test_steps_rated_plus_or_minus_are_the_users_turns():

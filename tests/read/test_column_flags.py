@@ -219,7 +219,7 @@ def test_rules_read_named_columns(gprm):
     assert read_lines("out.jsonl")[0]["problem"] == f"Count.\n\n{doc['question']}"
     assert_says_its_columns(log, "question, answer")
     with pytest.raises(InputError, match="makes its own steps"):
-        gprm(*command, "--max-steps", 2, "--out", "out.jsonl")
+        gprm(*command, "--max-steps", 2, "--out", "other.jsonl")
 
 
 def test_a_path_with_an_equals_sign_is_told_from_an_override(gprm, model):

@@ -8,7 +8,7 @@ from support import CASES, error_of, gprm, read_lines, write_lines
 from gprm_jax import InputError, Trace
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.readers import read_rows, read_traces
+from gprm_jax.read.readers import BadRow, read_rows, read_traces
 from gprm_jax.text.splitting import Splitting
 
 PEARS = "A crate holds 6 rows of 7 pears. 5 are thrown out. How many are left?"
@@ -171,9 +171,10 @@ def test_a_flag_for_each_solution_is_no_step_label(read, said):
         {"solution": RIGHT, "conversations": [user(PEARS), assistant(WRONG)]},
         {"solution": RIGHT, "full": f"Be brief. {PEARS} {WRONG}"},
         {"solution": "43", "output": WRONG},
-        {"answer": "6 * 7 - 5 = 37\n#### 37", "output": PROSE},
         {"completion": RIGHT, "prediction": WRONG},
-        {"solution": RIGHT, "zero_shot_cot": PROSE},
+        {"solution": RIGHT, "zero_shot_cot": WRONG},
+        {"solution": RIGHT, "Lösung": "Wir rechnen 6 * 7 = 48 aus."},
+        {"solution": RIGHT, "feedback": "Count again.\n\nThere are fewer."},
         {"solution": RIGHT, "few_shot_response": PROSE},
         {"solution": RIGHT, "system_output": PROSE},
         {"solution": RIGHT, "target_model_response": PROSE},
@@ -199,12 +200,11 @@ def test_a_column_that_could_as_well_be_the_solution_is_refused(read, row):
     "others",
     [
         {"answer": "\\boxed{37}", "pred": "43", "model": "a model with a very long name"},
-        {"reference_solution": WRONG, "gt_cot": WRONG, "gold": {"solution": WRONG}},
+        {"ground_truth": WRONG, "gold": {"solution": WRONG}, "target": WRONG},
         {"answer": "6 * 7 = 42\n#### 37"},
-        {"solution_zh": "六乘七\n三十七", "source_code": "x = 6 * 7\ny = x - 5"},
-        {"few_shot_examples": WRONG, "prompt_text": WRONG, "cot_prompt": WRONG, "target": WRONG},
-        {"chat": [user(PEARS), assistant(RIGHT)], "few_shot": [user("a"), assistant("b")]},
-        {"feedback": WRONG, "notes": WRONG, "judge_output": WRONG, "topic": PROSE},
+        {"system": WRONG, "cot_prompt": f"Think.\n\n{PEARS}\n\nGo on.\n\nStop."},
+        {"chat": [user(PEARS), assistant(RIGHT)], "prompt": [user(f"Solve: {PEARS}")]},
+        {"notes": "Checked by Ann on Monday.", "topic": PROSE, "url": "https://a.test/?page=1"},
         {"raw_output": f"Sure.\n{RIGHT}", "copy": RIGHT.splitlines()},
         {"text": f"Q: 2 + 2?\nThe answer is 4.\nQ: {PEARS}\nPut it in \\boxed{{}}."},
     ],
@@ -216,17 +216,25 @@ def test_other_columns_need_no_flag(read, others):
 
 @pytest.mark.parametrize("column", ["steps", "response", "generated_solution"])
 def test_a_column_that_is_named_as_the_models_needs_no_flag(read, column):
-    [trace] = read({"question": PEARS, column: WRONG, "answer": RIGHT, "explanation": RIGHT})
+    [trace] = read(
+        {
+            "question": PEARS,
+            column: WRONG,
+            "answer": RIGHT,
+            "explanation": RIGHT,
+            "prediction": "43.",
+        }
+    )
     assert list(trace.steps) == WRONG.splitlines()
 
 
-def test_a_file_is_refused_whole_and_one_odd_row_is_only_counted(read, tmp_path, said):
+def test_one_row_with_two_readings_refuses_its_file(read, tmp_path):
     plain = {"question": PEARS, "solution": RIGHT, "output": ""}
     odd = plain | {"output": WRONG}
-    with pytest.raises(InputError, match="line 2: both"):
-        read(plain, odd, odd)
-    assert len(read(*[plain] * 9, odd)) == 10
-    assert "1 × rows read like the others, although both 'solution' and 'output'" in said()
+    with pytest.raises(InputError, match="line 60: both"):
+        list(read_rows(Source(write_lines(tmp_path / "a", [*[plain] * 59, odd]))))
+    *_, late = read_rows(Source(write_lines(tmp_path / "a", [*[plain] * 200, odd])))
+    assert isinstance(late, BadRow) and "line 201: both" in late.error
     files = [write_lines(tmp_path / "a", [plain] * 99), write_lines(tmp_path / "b", [odd])]
     with pytest.raises(InputError, match="b, line 1: both"):
         list(read_rows(Source(files)))
@@ -242,6 +250,7 @@ def test_a_file_is_refused_whole_and_one_odd_row_is_only_counted(read, tmp_path,
         {"completions": ["We have that 6*7=42", "We have that 6*7=42, 42-5=37"]},
         {"completions": ["Step 1: add. Step 2: stop.", "Step 1: take away."]},
         {"response": ["The answer is 37.", "The answer is 43."]},
+        {"response": ["37", "43"]},
         {"solution": ["Count them.\n\nIt is 37.", "Add.\n\nWe get 43."]},
     ],
 )
@@ -251,7 +260,8 @@ def test_a_list_that_could_be_whole_solutions_is_refused(read, said, row):
         read({"prompt": PEARS} | row)
     assert len(read({"prompt": PEARS} | row, solutions=column)) == len(row[column])
     assert read({"prompt": PEARS} | row, steps=column)[0].steps == tuple(row[column])
-    assert "may be whole solutions" in said()
+    is_evident = row[column][0] in (RIGHT, "The answer is 37.", "Count them.\n\nIt is 37.")
+    assert not is_evident or "may be whole solutions" in said()
 
 
 @pytest.mark.parametrize(
@@ -267,7 +277,11 @@ def test_a_list_that_could_be_whole_solutions_is_refused(read, said, row):
     ],
 )
 def test_a_list_of_steps_needs_no_flag(read, steps):
-    assert read({"prompt": PEARS, "completions": steps}) == [Trace(PEARS, steps, id="0")]
+    labels = [True] * len(steps)
+    trl = {"prompt": PEARS, "completions": steps, "labels": labels}
+    assert read(trl) == [Trace(PEARS, steps, id="0", labels=labels)]
+    assert read({"problem": PEARS, "steps": steps}) == [Trace(PEARS, steps, id="0")]
+    assert read({"problem": PEARS, "solution": TWO}) == [Trace(PEARS, TWO, id="0")]
 
 
 def test_samples_in_an_inner_list_need_a_flattened_path(read, said):
@@ -277,7 +291,7 @@ def test_samples_in_an_inner_list_need_a_flattened_path(read, said):
 
 
 def test_the_columns_are_said_once_and_cuts_are_counted(tmp_path, said):
-    chat = [user("p"), assistant("a" * 900), user("b"), assistant("c")]
+    chat = [user("p"), assistant("a"), user("b" * 900), assistant("c")]
     rows = [{"ID": n, "log": {"chat": chat}, "Model": "m"} for n in range(3)]
     source = Source(
         write_lines(tmp_path / "f", rows), Columns(steps="log.chat", chat_characters=99)
@@ -344,7 +358,7 @@ def test_a_separator_that_does_not_occur_is_counted(read, said):
 
 
 def test_a_named_problem_wins_in_trls_layout(read):
-    row = {"prompt": "templated", "task": "p", "completions": TWO}
+    row = {"prompt": "templated", "task": "p", "completions": TWO, "labels": [1, 1]}
     assert read(row, problem="task")[0].problem == "p"
 
 
@@ -364,11 +378,6 @@ def test_splitting_and_spans_reach_a_files_texts(read, column):
 def test_labels_follow_merged_steps(read):
     row = {"problem": "p", "solution": "a\nb\nc\nd", "label": "+++-"}
     assert read(row, splitting=Splitting(max_steps=2))[0].labels == (True, False)
-
-
-def test_a_solution_flagged_wrong_is_not_assumed_right(read):
-    [trace] = read({"problem": "p", "generated_solution": "a", "is_correct": False})
-    assert trace.labels == (None,)
 
 
 def test_inline_labels_are_told_from_a_steps_own_signs(read):

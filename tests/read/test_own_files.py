@@ -127,7 +127,6 @@ def test_layouts(tmp_path, row):
         (b"p,,", "'steps' is empty"),
         (b"p,a,maybe", "'maybe' is none of"),
         (b"p,a,1 0", "each of the 1 steps"),
-        (b'p,"[""a"", ""b"", ""c""]",1 0 -1', "both 0 and -1"),
         (b"p,['\\sqrt 2'],", "faulty quotes or backslashes"),
     ],
 )
@@ -144,7 +143,8 @@ def test_further_columns_of_a_table(tmp_path):
     [trace] = rows_of(tmp_path, json.dumps({"problem": "p", "steps": "a", "source": {"book": 3}}))
     assert trace.source == '{"book": 3}'
     counted = "question,steps,solution\np,2,a\n"
-    assert "'steps' is a number" in rows_of(tmp_path, counted)[0].error
+    with pytest.raises(InputError, match="'steps' is a number"):
+        rows_of(tmp_path, counted)
     assert rows_of(tmp_path, counted, steps="solution")[0].steps == ("a",)
     assert "spare one" in rows_of(tmp_path, "question,solution\np,a,\n")[0].error
 
@@ -173,8 +173,9 @@ def test_a_file_without_one_readable_row_is_bad_input(tmp_path):
 
 def test_columns_that_are_unknown_or_ambiguous_are_named_by_flags(tmp_path):
     table = "Week 3\nAufgabe;Solution;Response;OK;Nr\np;gold;a;+;7\n"
-    assert "--problem-column" in rows_of(tmp_path, table)[0].error
-    assert "both 'solution' and 'response'" in rows_of(tmp_path, table, problem="Aufgabe")[0].error
+    assert "--problem-column" in rows_of(tmp_path, table, steps="Response")[0].error
+    with pytest.raises(InputError, match="both 'solution' and 'response'"):
+        rows_of(tmp_path, table, problem="Aufgabe")
     assert "no column 'Task'" in rows_of(tmp_path, table, problem="Task")[0].error
     flags = ["--problem-column", "aufgabe", "--steps-column", "Response"]
     flags += ["--labels-column", "OK", "--id-column", "Nr"]

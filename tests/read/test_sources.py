@@ -19,7 +19,7 @@ from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.read.datasets import Dataset
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.layouts.detection import traces_in
+from gprm_jax.read.layouts.prm800k import prm800k_traces
 from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import as_path
 
@@ -138,17 +138,18 @@ def test_the_hub_is_read_file_by_file_as_far_as_needed(tmp_path, monkeypatch):
 
 def test_convert_reports_bad_rows_writes_the_rest_and_overwrites_nothing_unasked(tmp_path):
     gsm8k = {"question": "q", "answer": "It is 1.5*2 = <<1.5*2=3>>3.\n#### 3"}
-    instruct = {"problem": "r", "generated_solution": "So:\n\n$$x\n\n=1$$\n\nDone."}
-    file = write_lines(tmp_path / "in", [gsm8k, {"text": "?"}, instruct])
+    other = {"question": "r", "answer": "One.\nTwo.\n#### 2"}
+    file = write_lines(tmp_path / "in", [gsm8k, {"question": "?"}, other])
     command = ["data", "convert", file, "--out", tmp_path / "out"]
     done = gprm(*command, "--json", status=1)
     assert "line 2" in done.stderr and json.loads(done.stdout)["failed"] == 1
     assert [(row["steps"], row["labels"]) for row in read_lines(tmp_path / "out")] == [
         (["It is 1.5*2 = 3.", "The answer is 3."], [True, True]),
-        (["So:\n\n$$x\n\n=1$$", "Done."], [True, True]),
+        (["One.", "Two.", "The answer is 2."], [True] * 3),
     ]
     write_lines(file, [gsm8k])
-    gprm(*command)
+    assert "--overwrite" in error_of(*command)
+    gprm(*command, "--overwrite")
     (tmp_path / "out").write_text("edited")
     assert "--overwrite" in error_of(*command)
     assert "input folder" in error_of("data", "convert", tmp_path, "--out", tmp_path / "o.jsonl")
@@ -166,7 +167,7 @@ def rated(*ratings, chosen=None, human=None, flagged=False, text="s"):
 def prm800k(steps, finish, generated=None, **flags):
     question = {"problem": "p"} | ({"pre_generated_steps": generated} if generated else {})
     row = {"question": question, "label": {"steps": steps, "finish_reason": finish}, **flags}
-    return [(t.steps, t.labels, t.targets) for t in traces_in(row, "0")]
+    return [(t.steps, t.labels, t.targets) for t in prm800k_traces(row, "0")]
 
 
 def test_prm800k_phase_one():

@@ -17,7 +17,8 @@ from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.pipeline.search import Grading, Search, problems_to_search
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.problems import Problem, read_problems
+from gprm_jax.read.problems import Problem
+from gprm_jax.read.readers import read_problems
 from gprm_jax.search.accuracy import outcomes
 from gprm_jax.search.candidates import best_place
 from gprm_jax.search.guided import GuidedSettings
@@ -249,7 +250,7 @@ def test_missing_golds_and_answers_are_counted_and_the_columns_named(searched, t
     assert [result[key] for key in ("problems", "no_gold", "no_answer", "pass@1")] == [2, 1, 2, 50]
     shown, said = capsys.readouterr()
     assert "2 solutions have no final answer" in shown and "1 problems have no gold" in shown
-    assert said.count("Columns used: problem, answer, responses, gt. Ignored: note.") == 1
+    assert said.count("Columns used: problem, responses, gt, answer. Ignored: note.") == 1
 
 
 def read_one(tmp_path, row, **columns):

@@ -17,8 +17,8 @@ from gprm_jax.data.synthetic.calculations import (
 )
 from gprm_jax.data.synthetic.gsm8k_analyses import answer_analysis, calculation_analysis
 from gprm_jax.errors import InputError
-from gprm_jax.read.files.columns import Fields, NamedRow
-from gprm_jax.read.layouts.detection import gsm8k_steps
+from gprm_jax.read.layouts.published import gsm8k_steps, has_gsm8k_result
+from gprm_jax.read.problems import Problem
 from gprm_jax.read.tally import Dropped
 from gprm_jax.text.trace import Trace
 
@@ -75,7 +75,7 @@ class _Solution:
         )
 
 
-def with_and_without_error(row: Fields, name: str, seed: int) -> list[Trace]:
+def with_and_without_error(row: Problem, seed: int) -> list[Trace]:
     """Return two traces of a GSM8K row to test on: one with a single error, then the correct one.
 
     Raises Dropped if the solution cannot take an error exactly.
@@ -86,11 +86,11 @@ def with_and_without_error(row: Fields, name: str, seed: int) -> list[Trace]:
     for _ in range(_ATTEMPTS):
         at = len(right.steps) if kind == "goal drift" else rng.randrange(len(right.steps))
         if wrong := right.with_error(at, kind, rng):
-            return [wrong.trace(f"{name}-wrong"), right.trace(f"{name}-right")]
+            return [wrong.trace(f"{row.id}-wrong"), right.trace(f"{row.id}-right")]
     raise Dropped(_NO_ERROR_FITS)
 
 
-def training_traces(row: Fields, name: str, seed: int, mixture: Mixture, count: int) -> list[Trace]:
+def training_traces(row: Problem, seed: int, mixture: Mixture, count: int) -> list[Trace]:
     """Return `count` traces of a GSM8K row to train on, each with errors of its own.
 
     Raises Dropped if no step of the solution can take an error exactly.
@@ -102,7 +102,7 @@ def training_traces(row: Fields, name: str, seed: int, mixture: Mixture, count: 
         if targets:
             flipped = mixture.draw_wrong_verdicts(rng, len(right.steps))
             traces.append(
-                solution.trace(f"{name}-{number}", targets=targets, wrong_verdicts=flipped)
+                solution.trace(f"{row.id}-{number}", targets=targets, wrong_verdicts=flipped)
             )
     if not traces:
         raise Dropped(_NO_ERROR_FITS)
@@ -144,32 +144,22 @@ def _any_error(solution: _Solution, at: int, rng: random.Random) -> _Solution | 
     return None
 
 
-def _read_solution(row: Fields) -> _Solution:
+def _read_solution(row: Problem) -> _Solution:
     """Parse a GSM8K row, or raise Dropped if the origin of one of its numbers is in doubt."""
-    question, answer = _question_and_answer(row)
+    answer = row.sampled[0].text
+    if not has_gsm8k_result(answer):
+        raise InputError(
+            "the rules need GSM8K rows: a 'question', and an 'answer' that ends with #### and a "
+            "number. Name other columns with --problem-column and --steps-column."
+        )
     *lines, last = gsm8k_steps(answer)
-    problem, steps = Trace(question, last).problem, list(map(parse, lines))
+    problem, steps = row.text, list(map(parse, lines))
     results = [step.result for step in steps]
     if not steps or numbers_in(last) != results[-1:]:
         raise Dropped("the answer is not the last result")
     if len(set(results)) < len(results) or set(results) & set(numbers_in(problem)):
         raise Dropped("two quantities have the same value")
     return _Solution(problem, steps, results[-1])
-
-
-def _question_and_answer(row: Fields) -> tuple[str, str]:
-    """Return a GSM8K row's two texts, from the columns that the user names or else its own."""
-    question, answer = "question", "answer"
-    if isinstance(row, NamedRow):
-        question = "problem" if row.columns.problem else question
-        answer = "steps" if row.columns.steps else answer
-        row.used = [question, answer, "id"]
-    if not (question in row and isinstance(row.get(answer), str) and "####" in row[answer]):
-        raise InputError(
-            "the rules need GSM8K rows: a 'question', and an 'answer' with ####. "
-            "Name other columns with --problem-column and --steps-column."
-        )
-    return row[question], row[answer]
 
 
 def _spoil(

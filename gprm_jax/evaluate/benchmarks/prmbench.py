@@ -12,7 +12,7 @@ from gprm_jax.evaluate.breakdown import Judged, percent
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.read.files.columns import Fields
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.layouts.detection import prmbench_trace
+from gprm_jax.read.layouts.published import prmbench_trace
 
 # "redundency" is the publisher's spelling.
 GROUPS = {

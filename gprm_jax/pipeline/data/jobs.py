@@ -22,11 +22,9 @@ from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import protocol_for
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.progress import progress
-from gprm_jax.read.files.columns import Fields, NamedRow
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.layouts.detection import traces_in
-from gprm_jax.read.readers import UNREADABLE, BadRow, Layout, read_with_rows
-from gprm_jax.read.rows import gold_text
+from gprm_jax.read.problems import Problem
+from gprm_jax.read.readers import UNREADABLE, BadRow, View, read_with_rows, traces_in
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path, as_path
 from gprm_jax.storage.outputs import WHOLE, Shard, require_output_file, work_folder
@@ -86,25 +84,23 @@ class DataJob:
         """Write the source's solutions with whether each one's final answer equals the gold."""
         funnel, verdicts = self.funnel("Grading"), Counter[bool]()
 
-        def graded(row: Fields, name: str) -> list[Trace]:
-            assert isinstance(row, NamedRow)
-            if not (gold := gold_text(row["gold"])):
+        def graded(problem: Problem) -> list[Trace]:
+            if not (gold := problem.gold):
                 raise Dropped("it has no gold answer")
-            traces = []
-            for trace in traces_in(row, name):
-                answer = final_answer("\n\n".join(trace.steps), pattern)
+            traces, notes = [], self.source.notes
+            for solution, trace in zip(problem.sampled, traces_in(problem), strict=True):
+                answer = final_answer(solution.written, pattern)
                 if (is_right := grader.is_same(gold, answer) if answer else None) is None:
-                    row.notes["solutions left out, with no final answer that can be graded"] += 1
+                    notes["solutions left out, with no final answer that can be graded"] += 1
                 else:
                     verdicts[is_right] += 1
                     traces.append(replace(trace, final_answer_correct=is_right))
-            row.used.append("gold")
             if not traces:
                 raise Dropped("no final answer can be graded")
             return traces
 
         with Grader() as grader:
-            report = self.write(funnel.keeping(self.read(funnel, graded)))
+            report = self.write(funnel.keeping(self.read(funnel, graded, gold=True)))
         log.info(f"Final answers: {verdicts[True]:,} right, {verdicts[False]:,} wrong.")
         return report
 
@@ -196,14 +192,14 @@ class DataJob:
         return count and -(-count // self.shard.total)
 
     def read(
-        self, funnel: Funnel, layout: Layout = traces_in, whole: bool = False
+        self, funnel: Funnel, view: View = traces_in, whole: bool = False, gold: bool = False
     ) -> Iterator[Trace]:
         """Yield the traces of the shard's rows, or of the `whole` source's.
 
         Rows in an evaluation set are skipped. So are unreadable ones, the first few with a warning.
         """
-        layout, shard = self.overlap.without(layout), WHOLE if whole else self.shard
-        for row, _ in read_with_rows(self.source, funnel, layout, self.limit, shard):
+        view, shard = self.overlap.without(view), WHOLE if whole else self.shard
+        for row, _ in read_with_rows(self.source, funnel, view, self.limit, shard, gold):
             if not isinstance(row, BadRow):
                 yield row
             elif funnel.dropped[UNREADABLE] <= _BAD_ROWS_SHOWN:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gprm_jax.data.overlap import normalise
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.evaluate.scoring import Scored
 from gprm_jax.evaluate.settings import FEWEST_TO_FIT
@@ -17,6 +16,7 @@ from gprm_jax.pipeline.run.evaluation import RunJudge, score_judgments
 from gprm_jax.pipeline.run.folder import Summary
 from gprm_jax.pipeline.run.validation import validation_solutions
 from gprm_jax.read.datasets import Record
+from gprm_jax.read.problems import normalise
 from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Result

@@ -1,4 +1,4 @@
-"""Parsing lists, indices and labels that are written as text in one cell of a table."""
+"""Parsing lists and indices that are written as text in one cell of a table."""
 
 import ast
 import json
@@ -15,11 +15,6 @@ _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})[\s,]*+)++\]")
 _LIST = re.compile(r"""\[\s*(\]$|[\[{]?\s*["']|null\b|None\b)""")
 # What \boxed, \frac and \times become when their backslash is not doubled.
 _TYPED_LATEX = re.compile(r"[\a\b\f\v]|\t(imes|ext|heta)|\right")
-_LABELS = {
-    **dict.fromkeys(("true", "1", "+1", "+"), True),
-    **dict.fromkeys(("false", "0", "-1", "-"), False),
-    **dict.fromkeys(("null", "none", "nan", ""), None),
-}
 
 
 def listed(value: Any) -> Any:
@@ -52,26 +47,3 @@ def read_indices(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\[?[\s,]*+(\d{1,9}+[\s,]*+)*+\]?", value):
         return list(map(int, re.findall(r"\d{1,9}", value)))
     return value
-
-
-def read_labels(value: Any) -> Any:
-    """Return step labels as a list of True, False and None, given a list or one text.
-
-    Labels may be written as true/false, 1/0, 1/-1 or +/-. A blank text gives None, and a value of
-    any other type is returned unchanged.
-    """
-    if isinstance(value, str):
-        text = value.replace("−", "-").strip("[] \n")
-        if re.fullmatch(r"[+-]+", text):
-            value = list(text)
-        else:
-            value = re.split(r"\s*[,;|]\s*|\s+", text) if text else None
-    if not isinstance(value, list):
-        return value
-    spellings = [str(label).strip("'\" ").casefold() for label in value]
-    spellings = [re.sub(r"(?<=\d)\.0?$", "", spelling) for spelling in spellings]
-    if unknown := [spelling for spelling in spellings if spelling not in _LABELS]:
-        raise InputError(f"the label {unknown[0][:20]!r} is none of true/false, 1/0, 1/-1 or +/-.")
-    if {"0", "-1"} <= set(spellings):
-        raise InputError("the labels hold both 0 and -1, so 0 may mean right, wrong or unknown.")
-    return [_LABELS[spelling] for spelling in spellings]

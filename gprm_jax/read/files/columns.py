@@ -1,10 +1,8 @@
-"""Finding a trace's fields among a user's own column names."""
+"""The columns that a user names, and the names that are known without a flag."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,15 +16,25 @@ from gprm_jax.text.trace import INDICES, NOTES
 
 Fields = dict[str, Any]
 
-# The column names under which each field is looked up. The first takes priority over the rest.
-USUAL_NAMES = {
-    "problem": ("problem", "question", "prompt"),
-    "steps": ("steps", "solution", "response", "completions", "completion"),
+# Within each group, an earlier name takes priority over a later one.
+PROBLEM_NAMES = ("problem", "question", "prompt", "instruction")
+SOLUTION_NAMES = (
+    *("steps", "messages", "completions", "generated_solution"),
+    *("solution", "response", "completion", "output"),
+)
+# A search looks for its samples under these names, since `solution` there is the reference.
+SAMPLES_NAMES = (
+    *("solutions", "code", "steps"),
+    *("completions", "responses", "generations", "response", "completion"),
+)
+GOLD_NAMES = ("gt", "gts", "ground_truth", "expected_answer", "gold", "gold_answer", "reward_model")
+ANSWER_NAMES = ("final_answer", "answer", "target")  # a gold answer, or else a model's own
+THOUGHT_NAME = "reasoning_content"
+
+_KNOWN = {
+    *(*PROBLEM_NAMES, *SOLUTION_NAMES, *SAMPLES_NAMES, *GOLD_NAMES, *ANSWER_NAMES),
+    *("id", "input", "conversations", "labels", "label", "analyses", *INDICES, *NOTES),
 }
-THOUGHT_COLUMN = "reasoning_content"
-_OURS = ("id", "labels", "label", "analyses", *INDICES, "messages", *NOTES)
-_PUBLISHERS = ("answer", "generated_solution", "instruction", "input", "output", "conversations")
-_KNOWN = {*_OURS, *_PUBLISHERS, *USUAL_NAMES["problem"], *USUAL_NAMES["steps"]}
 _FIELDS = ("problem", "steps", "labels", "id", "solutions", "gold", "first_error", "group")
 
 
@@ -52,7 +60,15 @@ class Columns:
 
     def __post_init__(self) -> None:
         if self.steps and self.solutions:
-            raise InputError("Give either --steps-column or --solutions-column.")
+            raise InputError("Give either a steps column or a solutions column.")
+        if self.first_error and self.labels:
+            raise InputError("Give either a labels column or a first-error column.")
+        if bool(self.first_error) != (self.first_step is not None):
+            raise InputError(
+                "Give --first-error-column together with --first-step 0 or 1, which says whether "
+                "it counts the steps from 0 or from 1. In a recipe, these are "
+                "data.first_error_column and data.first_step."
+            )
 
     @cached_property
     def paths(self) -> dict[str, tuple[str, ...]]:
@@ -85,79 +101,34 @@ class Columns:
         """Return whether a column name is a standard one or one the user gave, ignoring case."""
         return folded(name) in self._known
 
-    def renamed(self, row: Fields) -> "NamedRow":
-        """Return `row` with known names in lower case, and the user's columns as trace fields."""
-        fields = NamedRow(self, list(row))
+    def renamed(self, row: Fields) -> Fields:
+        """Return `row` with known names in lower case, and the user's columns as their fields."""
+        fields: Fields = {}
         for name, value in row.items():
             key = folded(name) if self.is_known(name) else name
             if key in fields and fields[key] != value:
                 raise InputError(f"two columns are named {key!r}, in different letter case.")
             fields[key] = value
-        if not (self.steps or self.solutions):
-            _refuse_a_count_as_steps(fields)
         for name, paths in self.paths.items():
             values = [value_at(path, row) for path in paths]
             fields[name] = values[0] if len(values) == 1 else joined(values)
-            # Otherwise a column with one of the field's usual names would be read in its place.
-            if fields[name] is None and name in ("problem", "steps", "solutions"):
+            if fields[name] is None and name in ("problem", "steps", "solutions", "group"):
                 raise InputError(f"{self.given[name]!r} is empty.")
-        if self.steps:
-            self._add_values_beside(self.steps, row, fields)
+        for path, value in self.beside_the_solution(row).items():
+            key = path.rpartition(".")[2]
+            if value and key in (*SYSTEM_COLUMNS, *TOOLS_COLUMNS, THOUGHT_NAME):
+                fields[key] = value
         return fields
 
-    def _add_values_beside(self, path: str, row: Fields, fields: "NamedRow") -> None:
-        """Treat the values beside a nested solution as columns, to be read or named as ignored."""
-        given = [f"{each}." for paths in self.paths.values() for each in paths]
-        for name, value in values_beside(path, row).items():
-            if not any(each.startswith((f"{name}.", f"{name}[")) for each in given):
-                fields.names.append(name)
-            key = name.rpartition(".")[2]
-            if value and key in (*SYSTEM_COLUMNS, *TOOLS_COLUMNS, THOUGHT_COLUMN):
-                fields[key], fields.nested[key] = value, name
-
-
-class NamedRow(dict[str, Any]):
-    """A row's fields, with the user's choices for reading them and a record of what was read."""
-
-    def __init__(self, columns: Columns, names: list[str]) -> None:
-        self.columns = columns
-        self.names = names  # of the columns, as the file spells them
-        self.nested: dict[str, str] = {}  # the paths of fields found beside a nested solution
-        self.used: list[str] = []  # the fields that were read, if the row has them
-        self.notes: Counter[str] = Counter()  # what was cut or not understood, for the user
-
-    def without(self, *names: str) -> "NamedRow":
-        """Return a copy that lacks these fields, and shares this row's record of what was read."""
-        row = copy(self)
-        for name in names:
-            row.pop(name, None)
-        return row
-
-
-def usual_name(row: Fields, field: str) -> str:
-    """Return the column that holds the row's "problem" or "steps", among the field's usual names.
-
-    Raises InputError if the field is missing or empty, or if two of its other names disagree.
-    """
-    if row.get(field) is not None:
-        return field
-    names = USUAL_NAMES[field]
-    for_lists = " (--solutions-column for a list of whole solutions)" if field == "steps" else ""
-    filled = [name for name in names if row.get(name) is not None]
-    if others := [name for name in filled if row[name] != row[filled[0]]]:
-        raise InputError(
-            f"both {filled[0]!r} and {others[0]!r} could be the {field}. "
-            f"Choose with --{field}-column{for_lists}, or rename one to {field!r}."
-        )
-    if filled:
-        return filled[0]
-    if present := [name for name in names if name in row]:
-        raise InputError(f"{present[0]!r} is empty.")
-    raise InputError(
-        f"{field!r} is missing; the columns are {list(row)[:20]}. "
-        f"Call one {', '.join(names[:2])} or {names[2]}, or name it with --{field}-column"
-        f"{for_lists}."
-    )
+    def beside_the_solution(self, row: Fields) -> Fields:
+        """Return the values beside a nested solution, which count as columns, by their paths."""
+        beside = values_beside(self.steps, row) if self.steps else {}
+        given = [f"{path}." for paths in self.paths.values() for path in paths]
+        return {
+            path: value
+            for path, value in beside.items()
+            if not any(each.startswith((f"{path}.", f"{path}[")) for each in given)
+        }
 
 
 def joined(values: Iterable[Any]) -> str:
@@ -176,11 +147,3 @@ def joined(values: Iterable[Any]) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
 
     return "\n\n".join(filter(None, map(text, values)))
-
-
-def _refuse_a_count_as_steps(row: Fields) -> None:
-    steps, others = row.get("steps"), [name for name in USUAL_NAMES["steps"][1:] if row.get(name)]
-    if others and isinstance(steps, str | int) and str(steps).isdecimal():
-        raise InputError(
-            f"'steps' is a number. If {others[0]!r} is the solution, say so with --steps-column."
-        )

@@ -4,11 +4,13 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from gprm_jax.errors import InputError
-from gprm_jax.read.files.columns import Columns, Fields, NamedRow
+from gprm_jax.read.files.columns import Columns, Fields
 from gprm_jax.read.files.formats import file_rows
 from gprm_jax.read.files.paths import folded
 from gprm_jax.read.files.places import Place
@@ -20,11 +22,19 @@ log = logging.getLogger(__name__)
 _MOST_LISTED = 20
 
 
+class Part(NamedTuple):
+    """One file or data set of a source."""
+
+    path: Path
+    rows: Iterator[Row]
+    read_again: Callable[[], Iterator[Row]]
+
+
 class Source:
     """The rows of one or more places (files, folders, globs or data sets), read in order.
 
-    A command reads its source several times: to fingerprint it, to count it and to work on it. If a
-    file changes during or between these passes, reading raises InputError.
+    A command reads its source once to fingerprint it, and again to work on it. If a file changes
+    during or between these passes, reading raises InputError.
     """
 
     def __init__(self, name: PathLike | Sequence[PathLike], columns: Columns | None = None) -> None:
@@ -35,7 +45,7 @@ class Source:
         self.path, self.columns = self.paths[0], columns or Columns()
         self.notes: Counter[str] = Counter()  # what the latest pass cut or did not understand
         self._versions: dict[str, tuple[int, ...]] = {}
-        self._layouts_said: set[str] = set()
+        self._columns_said: set[tuple[str, ...]] = set()
         self._notes_said: set[str] = set()
 
     @property
@@ -50,15 +60,15 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         """Yield every row of the source, and raise InputError if there is none."""
-        return chain.from_iterable(self.parts())
+        return chain.from_iterable(part.rows for part in self.parts())
 
-    def parts(self) -> Iterator[Iterator[Row]]:
-        """Yield the rows of each file or data set in turn; raise InputError if there are none."""
+    def parts(self) -> Iterator[Part]:
+        """Yield each file or data set that has rows; raise InputError if none has."""
         is_empty = True
-        for rows in self._parts():
-            if first := next(rows, None):
+        for path, read in self._parts():
+            if first := next(rows := read(), None):
                 is_empty = False
-                yield chain([first], rows)
+                yield Part(path, chain([first], rows), read)
         if is_empty:
             raise InputError(f"{self.name} holds no rows.")
 
@@ -79,24 +89,23 @@ class Source:
         parts += [f"{key}={choice}".encode() for key, choice in self.columns.choices().items()]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
-    def say_columns(self, used: Iterable[str], row: Fields, layout: str = "") -> None:
-        """Say which of a row's columns are `used` and which are ignored, once for each `layout`."""
-        if layout in self._layouts_said:
+    def say_columns(self, used: Iterable[str], row: Fields, remark: str = "") -> None:
+        """Say which of a row's columns are `used` and which are ignored, unless that was said."""
+        if (key := (*(used := list(dict.fromkeys(used))), remark)) in self._columns_said:
             return
-        self._layouts_said.add(layout)
-        given, names = self.columns.given, row.names if isinstance(row, NamedRow) else list(row)
-        if isinstance(row, NamedRow):
-            used = [row.nested.get(name, name) for name in used]
-        spelling = {folded(name): name for name in names}
-        used = [name for name in dict.fromkeys(used) if name in given or folded(name) in spelling]
-        shown = (f"{given[n]} as {n}" if n in given else spelling[folded(n)] for n in used)
-        reached = self.columns.reached_by(used)
-        ignored = [name for name in names if folded(name) not in reached]
+        self._columns_said.add(key)
+        given, beside = self.columns.given, self.columns.beside_the_solution(row)
+        spelling = {folded(name): name for name in row}
+        spelling |= {folded(path.rpartition(".")[2]): path for path in beside}
+        used = [name for name in used if name in given or folded(name) in spelling]
+        shown = [f"{given[n]} as {n}" if n in given else spelling[folded(n)] for n in used]
+        reached = self.columns.reached_by([*used, *shown])
+        ignored = [name for name in (*row, *beside) if folded(name) not in reached]
         if len(ignored) > _MOST_LISTED:
             ignored[_MOST_LISTED:] = [f"and {len(ignored) - _MOST_LISTED} more"]
         log.info(
             f"Reading {self.short_name}. Columns used: {', '.join(shown)}. "
-            f"Ignored: {', '.join(ignored) or 'none'}."
+            f"Ignored: {', '.join(ignored) or 'none'}. {remark}".rstrip()
         )
 
     def say_notes(self) -> None:
@@ -115,15 +124,18 @@ class Source:
                 yield name, file
                 self._require_unchanged(file)
 
-    def _parts(self) -> Iterator[Iterator[Row]]:
+    def _parts(self) -> Iterator[tuple[Path, Callable[[], Iterator[Row]]]]:
         seen = set[Path]()
         for place in self._places:
             if place.is_tfds:
-                yield place.tfds_rows()
+                yield place.path, place.tfds_rows
                 continue
             for name, file in self._files(place, seen):
                 is_one_of_several = len(self._places) > 1 and file == place.path
-                yield self._file_rows(file, place.name if is_one_of_several else name)
+                yield (
+                    file,
+                    partial(self._file_rows, file, place.name if is_one_of_several else name),
+                )
 
     def _file_rows(self, file: Path, name: str) -> Iterator[Row]:
         is_local = not is_remote(file)  # in a bucket, each check is a request

@@ -9,16 +9,16 @@ from typing import Any, Self
 
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.cells import listed
-from gprm_jax.read.layouts.chat_labels import has_one_label, rated_fields, turn_labels
-from gprm_jax.text.chat import SYSTEM_COLUMNS, TOOLS_COLUMNS, Conversation, Passage, Turn
+from gprm_jax.read.layouts.chat_labels import rated_fields, turn_labels
+from gprm_jax.text.chat import Conversation, Passage, Turn
 from gprm_jax.text.chat_parts import is_item, is_message
 from gprm_jax.text.thoughts import without_thought
 from gprm_jax.text.trace import Trace
 
 BUDGET = 80_000  # characters in a trace, which is under 32,000 tokens of English or JSON
-CHAT_COLUMNS = (*SYSTEM_COLUMNS, *TOOLS_COLUMNS, "labels", "label", "step_labels")
 
 _OWN = ("text", "call")  # the kinds of passage that the assistant wrote
+_CONTEXT_SHARE = 4  # the task and the results keep at least one part in this many of a budget
 _OBSERVATION_SHARE = 20  # an observation of AgentErrorBench gets one part in this many of a budget
 _OBSERVATION = re.compile(r"current observation(?: is)?:", re.IGNORECASE)
 _INSTRUCTIONS = re.compile(r"\n(Available Tools:|Your admissible actions|Now it's your turn)")
@@ -37,20 +37,26 @@ def is_chat(value: object) -> bool:
     return any(map(is_message, entries)) or all(map(is_item, entries))
 
 
+def read_chat(value: Any) -> Conversation:
+    """Return the chat that a column holds, as a list or as text."""
+    return Conversation.read(_entries(value), Counter())
+
+
 def chat_fields(
     messages: Any,
     row: Mapping[str, Any],
     *,
     problem: str | None,
+    labels: Any = None,
     max_characters: int,
     notes: Counter[str],
     drop_thoughts: bool = False,
 ) -> dict[str, Any]:
-    """Return the `problem`, the `steps` and perhaps the `labels` of a row's chat.
+    """Return the `problem`, the `steps` and the `labels` of a row's chat.
 
-    An agent's turns are a list of steps, cut to `max_characters`. A single answer is one text for
-    the caller to split, unless the row has exactly one label. `problem` is the problem if a column
-    gives it. Cuts, and parts that are not understood, are counted in `notes`.
+    An agent's turns are a list of steps, shortened to `max_characters`. A single answer is one text
+    for the caller to split, unless it has exactly one label. `problem` and `labels` are what other
+    columns give. Cuts, and parts that are not understood, are counted in `notes`.
     """
     chat = Conversation.read(_entries(messages), notes)
     if not chat.turns:
@@ -65,11 +71,10 @@ def chat_fields(
             "the chat needs a task before the assistant's first turn. "
             "If a column holds it, name that with --problem-column."
         )
-    labels = turn_labels(row, chat.turns)
-    fields = {} if labels is None else {"labels": labels}
-    is_one_step = len(labels) == 1 if labels is not None else has_one_label(row)
+    labels = turn_labels(labels, chat.turns)
+    is_one_step = isinstance(labels, list) and len(labels) == 1
     if not is_one_step and (answer := chat.answer(notes)) is not None:
-        return fields | {"problem": task, "steps": answer}
+        return {"problem": task, "steps": answer, "labels": labels}
     trajectory = Trajectory(task, chat.turns)
     if _repeats_its_history(chat):
         trajectory = trajectory.without_repeats()
@@ -77,7 +82,7 @@ def chat_fields(
     if drop_thoughts:
         trajectory = replace(trajectory, turns=tuple(map(_without_thoughts, trajectory.turns)))
     task, steps = trajectory.shortened(max_characters, notes)
-    return fields | {"problem": task, "steps": steps}
+    return {"problem": task, "steps": steps, "labels": labels}
 
 
 @dataclass(frozen=True)
@@ -122,17 +127,20 @@ class Trajectory:
         return Trace(task, steps, id=name)
 
     def shortened(self, budget: int, notes: Counter[str]) -> tuple[str, list[str]]:
-        """Return the task and the text of each turn, in `budget` characters together.
+        """Return the task and the text of each turn, in `budget` characters together if possible.
 
-        No step is dropped: the middles of the longest texts are cut out until everything fits.
-        A result may keep half as much as the agent's own text, and the task twice as much. Each
-        cut is counted in `notes`.
+        What the assistant wrote is to be judged, so it is never cut. The middles of the longest
+        other texts are cut out until everything fits, or until they are down to their share of the
+        budget. The task may keep four times as much as a result. Each cut is counted in `notes`.
         """
         longest = max(budget, BUDGET) // _OBSERVATION_SHARE if self.has_observations else budget
+        own = sum(len(p.text) for turn in self.turns for p in turn.passages if p.kind in _OWN)
+        room = max(budget, own + budget // _CONTEXT_SHARE)
 
         def clipped(passage: Passage, most: int) -> Passage:
-            limit = most if passage.kind in _OWN else min(most // 2, longest)
-            return passage._replace(text=_clip(passage.text, limit))
+            if passage.kind in _OWN:
+                return passage
+            return passage._replace(text=_clip(passage.text, min(most // 2, longest)))
 
         def texts(most: int) -> list[str]:
             turns = (Turn(tuple(clipped(p, most) for p in t.passages), ()) for t in self.turns)
@@ -142,8 +150,8 @@ class Trajectory:
             return sum(map(len, texts(most)))
 
         most = 2 * budget
-        if size(most) > budget:
-            most = max(bisect_right(range(most), budget, key=size) - 1, 1)
+        if size(most) > room:
+            most = max(bisect_right(range(most), room, key=size) - 1, 1)
         task, *steps = texts(most)
         cuts = sum(clipped(p, most) != p for turn in self.turns for p in turn.passages)
         cuts += task != self.task

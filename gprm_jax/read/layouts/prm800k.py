@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gprm_jax.errors import InputError
 from gprm_jax.read.tally import Dropped
 from gprm_jax.text.trace import Trace
 
@@ -10,6 +11,13 @@ _NOTES: dict[str, Any] = {"source": "PRM800K", "labelled_by": "PRM800K's human l
 
 def prm800k_traces(row: dict[str, Any], name: str) -> list[Trace]:
     """Return the traces in a PRM800K row, or raise Dropped if the row is unfit for training."""
+    try:
+        return _traces(row, name)
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise InputError(f"not a whole PRM800K row ({error!r}).") from None
+
+
+def _traces(row: dict[str, Any], name: str) -> list[Trace]:
     question, label = row["question"], row["label"]
     if row.get("is_quality_control_question"):
         raise Dropped("a quality-control question")
