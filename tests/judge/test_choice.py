@@ -147,6 +147,19 @@ def test_a_protocol_reads_its_own_training_answers_as_their_labels(tiny, kind):
         assert protocol.read_rollout(trace, Completion(text, "length"), False) == (None, None)
 
 
+def test_a_protocol_can_read_the_answers_that_it_describes():
+    stepwise, one_pass, critic = (Protocol(kind=k) for k in ("stepwise", "one-pass", "critic"))
+    lines = stepwise.describe_answer()[1].splitlines()
+    assert [stepwise.verdict_in(line).correct for line in lines] == [True, False]
+    found = one_pass.verdicts_in(one_pass.describe_answer()[1])
+    assert {place: each.correct for place, each in found.items()} == {
+        0: True,
+        1: False,
+        None: False,
+    }
+    assert critic.first_error_in(critic.describe_answer()[1], False, steps=2) == 1
+
+
 def test_a_one_pass_judge_thinks_if_it_can_unless_sft_teaches_it(tiny, monkeypatch):
     keys = {"kind": "one-pass"}
     assert not protocol_for(tiny, keys).thinking

@@ -165,6 +165,11 @@ class Protocol(Settings):
         """Return how many prompts a solution takes, and how many verdicts a sample has scored."""
         return steps, steps
 
+    def describe_answer(self) -> tuple[str, str]:
+        """Return a sentence that tells a reader how answers end, and the lines that it leads to."""
+        lines = f"{self.verdict_line(True)}\n{self.verdict_line(False)}"
+        return "The model writes its analysis, and ends with one of these lines:", lines
+
     def check_supported(self, tokenizer: ChatTokenizer) -> None:
         """Raise if the protocol asks for thinking and the model has no thinking mode."""
         if self.thinking and not tokenizer.can_think:

@@ -66,6 +66,12 @@ class OnePassProtocol(WholeSolutionProtocol):
     def count_work(self, steps: int) -> tuple[int, int]:
         return 1, steps + 1
 
+    def describe_answer(self) -> tuple[str, str]:
+        return (
+            "The model writes its reasons, and a verdict on each step and on the final answer:",
+            self.whole_answer(Trace("p", ["a", "b"], labels=[True, False]), ()),
+        )
+
     def asked_about(self, trace: Trace) -> Sequence[Place]:
         return [None]
 
@@ -132,6 +138,9 @@ class CriticProtocol(WholeSolutionProtocol):
 
     def count_work(self, steps: int) -> tuple[int, int]:
         return 1, 0
+
+    def describe_answer(self) -> tuple[str, str]:
+        return "The model ends with the first wrong step's index, or -1 for none:", "\\boxed{1}"
 
     def judging_request(self, messages: tuple[Message, ...], seed: int) -> Request:
         return replace(super().judging_request(messages, seed), alternatives=False)
