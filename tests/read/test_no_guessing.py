@@ -1,5 +1,6 @@
 """The reader decides once for a file, and never infers a label or a gold answer."""
 
+import csv
 import json
 import pickle
 
@@ -8,6 +9,8 @@ from support import CASES, error_of, gprm, read_lines, shared, write_lines
 
 from gprm_jax import InputError
 from gprm_jax.data.overlap import Overlap
+from gprm_jax.data.preparation import DataSettings, prepare
+from gprm_jax.read.datasets import Dataset
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import (
@@ -19,6 +22,7 @@ from gprm_jax.read.readers import (
     with_gold,
 )
 from gprm_jax.recipe import load_recipe
+from gprm_jax.storage.files import as_path
 from gprm_jax.text.splitting import Splitting
 
 ASKED = "What is 7 times 8?"
@@ -85,6 +89,8 @@ def test_a_generated_solution_is_not_assumed_right(data):
 @pytest.mark.parametrize("row", [GSM8K, INSTRUCT])
 def test_solutions_count_as_right_only_under_a_whole_signature(source, capsys, row):
     assert labels_in(source(row | {"id": 3})) == [(True, True)]
+    exported = {name.upper(): value for name, value in row.items()} | {"Unnamed: 0": 0}
+    assert labels_in(source(exported)) == [(True, True)]
     assert "every step is labelled right" in " ".join(capsys.readouterr().err.split())
     for other in ({"is_correct": False}, {"score": 0}, {"model": "mine"}, {"labels": None}):
         assert labels_in(source(row | other)) == [(None, None)]
@@ -100,6 +106,11 @@ def test_solutions_count_as_right_only_under_a_whole_signature(source, capsys, r
 )
 def test_part_of_a_signature_gives_no_labels(source, row):
     assert labels_in(source(row)) == [(None, None)]
+
+
+def test_bare_answers_are_no_solutions(source):
+    rows = [{"question": "p", "answer": each} for each in ("3", "4", "x = 3 or x = 4")]
+    assert all("'steps' is missing" in row.error for row in read_rows(source(*rows)))
 
 
 def test_zero_has_one_meaning_in_a_file(source, data):
@@ -176,6 +187,26 @@ def test_each_listed_solution_has_its_own_first_error(source):
     assert labels_in(source(row, **columns)) == [(True,) * 3, (False, None, None)]
     with pytest.raises(InputError, match="a first error for each of the 2"):
         labels_in(source(row | {"wrong": 1}, **columns))
+
+
+def test_mr_gsm8k_and_deltabench_are_trained_on(tmp_path):
+    mr_gsm8k = [
+        {"question": ASKED, "model_output_steps": THREE, "first_error_step": first}
+        for first in (2, "N/A")
+    ]
+    with open(deltabench := tmp_path / "deltabench.csv", "w", newline="") as file:
+        sections = [{"description": "d", "content": step} for step in THREE]
+        rows = [["question", "sections", "errors"], *([ASKED, sections, e] for e in ([3, 2], []))]
+        csv.writer(file).writerows(rows)
+    for train, steps, column in [
+        (write_lines(tmp_path / "mr", mr_gsm8k), "model_output_steps", "first_error_step"),
+        (deltabench, "sections[].content", "errors"),
+    ]:
+        keys = {"steps_column": steps, "first_error_column": column, "first_step": 1}
+        out = as_path(tmp_path / column)
+        prepare(DataSettings(train=str(train), validation_share=0, **keys), 0, out)
+        labels = [record.trace.labels for record in Dataset(out / "steps")]
+        assert labels == [(True, False, None), (True, True, True)]
 
 
 def test_big_bench_mistake_is_scored_and_searched(tmp_path):

@@ -33,7 +33,8 @@ THOUGHT_NAME = "reasoning_content"
 
 _KNOWN = {
     *(*PROBLEM_NAMES, *SOLUTION_NAMES, *SAMPLES_NAMES, *GOLD_NAMES, *ANSWER_NAMES),
-    *("id", "input", "conversations", "labels", "label", "analyses", *INDICES, *NOTES),
+    *("id", "idx", "input", "conversations", "labels", "label", "analyses", *INDICES, *NOTES),
+    *("final_answer_correct", "generator", "problem_source"),
 }
 _FIELDS = ("problem", "steps", "labels", "id", "solutions", "gold", "first_error", "group")
 

@@ -81,27 +81,26 @@ def awaits_a_reply(value: Any) -> bool:
 
 def refuse_a_list(row: Fields, column: str) -> None:
     """Refuse a list of texts, in a column of which it is not known what its lists are."""
-    if text_lists([row.get(column)]):
+    if _listed_texts(row.get(column)):
         raise InputError(
             f"{column!r} could list whole solutions or the steps of one. Say which with "
             f"--solutions-column {column} or --steps-column {column}."
         )
 
 
-def are_whole(lists: list[list[str]], is_labelled: bool) -> bool:
-    """Return whether most texts before the lists' last ones are solutions in themselves.
+def are_whole(values: Iterable[Any], is_labelled: bool) -> bool:
+    """Return whether the lists among `values` mostly hold whole solutions before their last.
 
     Such a text states a final answer or, if nobody labelled it as one step, has several steps.
     """
-    texts = [text for texts in lists for text in texts[:-1]]
+    texts = [text for value in values for text in _listed_texts(value)[:-1]]
     whole = (final_answer(t) or (not is_labelled and len(split_steps(t)) > 1) for t in texts)
     return sum(map(bool, whole)) > len(texts) / 2
 
 
-def text_lists(values: Iterable[Any]) -> list[list[str]]:
-    """Return those of `values` that are lists of texts, also if a table holds them as text."""
-    lists = (value for value in map(parsed, values) if isinstance(value, list))
-    return [texts for each in lists if (texts := [t for t in each if isinstance(t, str)])]
+def _listed_texts(value: Any) -> list[str]:
+    items = parsed(value)
+    return [each for each in items if isinstance(each, str)] if isinstance(items, list) else []
 
 
 def parsed(value: Any) -> Any:

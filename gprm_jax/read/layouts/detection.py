@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from gprm_jax.errors import InputError
@@ -18,7 +19,7 @@ from gprm_jax.read.files.columns import (
 from gprm_jax.read.gold import gold_columns
 from gprm_jax.read.labels import read_labels
 from gprm_jax.read.layouts import ambiguity, published
-from gprm_jax.read.layouts.ambiguity import awaits_a_reply, parsed, texts_in
+from gprm_jax.read.layouts.ambiguity import are_whole, awaits_a_reply, parsed, texts_in
 from gprm_jax.read.layouts.chats import is_chat, read_chat
 from gprm_jax.read.layouts.head import Head
 from gprm_jax.read.layouts.prm800k import prm800k_traces
@@ -31,7 +32,7 @@ OUTCOME = "final_answer_correct"
 # The columns that a search takes from beside its samples, each with a value for every sample.
 FLAGS, ANSWERS, REWARDS = ("labels", "score"), ("pred",), ("pred_score", "agg_scores")
 
-_IDS = ("id", "idx", "index")
+_IDS = ("id", "idx", "index", "", "Unnamed: 0", "__index_level_0__")  # the last three by pandas
 _NOT_SOLUTIONS = {
     *(*WORDINGS, "input", *SYSTEM_COLUMNS, *TOOLS_COLUMNS, THOUGHT_NAME, *GOLD_NAMES),
     *("final_answer", "target", "labels", "label", "step_labels", "analyses", *NOTES, *_IDS),
@@ -145,7 +146,7 @@ def _solution_columns(head: Head, columns: Columns) -> tuple[str, ...]:
         return ("steps" if columns.steps else "solutions",)
     names = [name for name in SOLUTION_NAMES if name != "messages" or not _is_the_prompt(head)]
     names += [name for name in _free(head, columns) if head.any(name, _has_an_assistant)]
-    if not head.filled(names) and head.any("answer", lambda v: ambiguity.is_worked(str(v))):
+    if not head.filled(names) and head.most("answer", lambda v: ambiguity.is_worked(str(v))):
         return ("answer",)
     return head.first_of(dict.fromkeys(names))
 
@@ -187,8 +188,7 @@ def _refuse_rivals(head: Head, columns: Columns, layout: Layout, is_labelled: bo
         if name != "steps":  # that name says what the column holds, as --steps-column does
             head.check(ambiguity.refuse_two_solutions, name, others)
             # Only step labels, or the name `solution`, show that a list's texts are steps.
-            are_whole = ambiguity.are_whole(ambiguity.text_lists(head.values(name)), is_labelled)
-            if are_whole or not (is_labelled or name == "solution"):
+            if not (is_labelled or name == "solution") or are_whole(head.values(name), is_labelled):
                 head.check(ambiguity.refuse_a_list, name)
         elif all(str(value).isdecimal() for value in head.values(name)):
             for usual in head.filled(n for n in SOLUTION_NAMES if n in others):
@@ -199,14 +199,10 @@ def _refuse_rivals(head: Head, columns: Columns, layout: Layout, is_labelled: bo
 
 def _doubt(head: Head, columns: Columns, is_labelled: bool) -> str:
     """Return a warning if the user's flag seems to take whole solutions for steps."""
-    if columns.steps and ambiguity.are_whole(
-        ambiguity.text_lists(head.values("steps")), is_labelled
-    ):
+    if columns.steps and are_whole(head.values("steps"), is_labelled):
         return "lists read as steps that may be whole solutions (see --solutions-column)"
-    lists = (
-        each for value in head.values("solutions") if _is_a_list(value) for each in parsed(value)
-    )
-    if columns.solutions and ambiguity.are_whole(ambiguity.text_lists(lists), is_labelled):
+    lists = map(parsed, filter(_is_a_list, head.values("solutions")))
+    if columns.solutions and are_whole(chain.from_iterable(lists), is_labelled):
         return "inner lists read as steps that may be whole solutions (add [] to the path)"
     return ""
 
@@ -243,30 +239,28 @@ def is_nested(labels: Any) -> bool:
 
 
 def _if_published(head: Head, columns: Columns, layout: Layout) -> Layout:
-    """Return `layout` with what is known of the public data set whose signature it has, if any.
-
-    Solutions count as right only in a file with exactly the data set's columns, since any other
-    column could say that they are a model's attempts.
-    """
-
-    def with_all_right(name: str, signature: tuple[str, ...], labelled_by: str) -> Layout:
-        extra = set(head.filled(head.names)) - {*signature, *_IDS, *columns.paths}
-        if "labels" in head.names or not set(signature) <= set(head.names) or extra:
+    """Return `layout` with what is known of the public data set whose signature it has, if any."""
+    if layout.solutions == ("steps",) and published.is_processbench(head):
+        if columns.steps not in (None, "steps") or columns.labels or head.values(layout.labels):
             return layout
-        notes = {"source": name, "labelled_by": labelled_by}
-        return replace(layout, name=name, notes=notes, is_all_right=True)
-
-    is_unlabelled = not (columns.labels or head.values(layout.labels))
-    if layout.solutions == ("steps",) and is_unlabelled and published.is_processbench(head):
         notes = {"source": "ProcessBench", "labelled_by": "ProcessBench's human annotators"}
-        if columns.steps in (None, "steps"):
-            return replace(layout, labels="label", first_step=0, name="ProcessBench", notes=notes)
+        return replace(layout, labels="label", first_step=0, name="ProcessBench", notes=notes)
     if layout.solutions == ("answer",) and published.is_gsm8k(head):
-        return replace(with_all_right("GSM8K", published.GSM8K, "GSM8K's writers"), name="GSM8K")
-    if layout.solutions == ("generated_solution",):
+        layout = replace(layout, name="GSM8K")
+        name, signature, labelled_by = "GSM8K", published.GSM8K, "GSM8K's writers"
+    elif layout.solutions == ("generated_solution",):
+        name, signature = "OpenMathInstruct-2", published.OPENMATHINSTRUCT
         labelled_by = "assumed from the right final answer"
-        return with_all_right("OpenMathInstruct-2", published.OPENMATHINSTRUCT, labelled_by)
-    return layout
+    else:
+        return layout
+    # Any further column could say that the solutions are a model's attempts.
+    if (
+        "labels" in head.names
+        or set(head.filled(head.names)) - {*_IDS, *columns.paths} != signature
+    ):
+        return layout
+    notes = {"source": name, "labelled_by": labelled_by}
+    return replace(layout, name=name, notes=notes, is_all_right=True)
 
 
 def _with_thoughts(columns: Columns, layout: Layout, is_labelled: bool = False) -> Layout:
@@ -337,15 +331,11 @@ def _opens_with_a_user(value: Any) -> bool:
 
 
 def _gold_columns(head: Head, columns: Columns, layout: Layout, wants: Wants) -> tuple[str, ...]:
+    """Return the columns of the gold answer, among those that are not read as anything else."""
     if columns.gold:
         return ("gold",)
-    taken = {
-        *layout.used(),
-        *WORDINGS,
-        *_IDS,
-        *columns.paths,
-        *columns.reached_by(["steps", "solutions"]),
-    }
+    taken = {*layout.used(), *WORDINGS, *_IDS, *columns.paths}
+    taken |= columns.reached_by(["steps", "solutions"])
     solutions = {}
     for place, row in head.rows.items() if wants.solutions else ():
         value = parsed(next(filter(None, map(row.get, layout.solutions)), None))

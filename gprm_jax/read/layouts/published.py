@@ -12,8 +12,8 @@ from gprm_jax.text.trace import Trace
 
 PRMBENCH = ("classification", "idx", "modified_question", "modified_process", "error_steps")
 PROCESSBENCH = ("problem", "steps", "label", "final_answer_correct")
-GSM8K = ("question", "answer")
-OPENMATHINSTRUCT = ("problem", "generated_solution", "expected_answer", "problem_source")
+GSM8K = {"question", "answer"}
+OPENMATHINSTRUCT = {"problem", "generated_solution", "expected_answer", "problem_source"}
 ANNOTATION = re.compile(r"<<[^<>]*>>")  # a calculation in GSM8K, such as <<48/2=24>>
 
 _GSM8K_RESULT = re.compile(r"\n#### *-?[\d,.]+\s*\Z")
