@@ -11,6 +11,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,12 +25,12 @@ from gprm_jax.model.sharding import MeshSettings, compute_dtype, training_mesh
 from gprm_jax.model.weights import is_adapter, random_weights, weight_specs
 from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace
-from gprm_jax.train.grpo import Grpo, GrpoLoss, GrpoSettings
-from gprm_jax.train.learner import Learner
+from gprm_jax.train.construction import build_learner
+from gprm_jax.train.grpo import Grpo, GrpoSettings
+from gprm_jax.train.judge_task import JudgeTask
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.planning.cost import training_flops
-from gprm_jax.train.programs import TrainingPrograms
-from gprm_jax.train.sft import Sft, sft_loss
+from gprm_jax.train.sft import Sft, SftSettings
 
 WORDS = ("the", "sum", "of", "two", "is", "so", "we", "add", "both", "sides", "and", "get")
 STEPS, STEP_WORDS, ANSWER_TOKENS = 6, 120, 300
@@ -92,25 +93,22 @@ def main() -> None:
 
     about = {"device": device.device_kind, "devices": mesh.size, "jax": jax.__version__}
     show("matmul", about | {"dtype": dtype, "tflops": ceiling / 1e12})
-    programs = TrainingPrograms(config, mesh, dtype, sft_loss, config.vocab_size)
     weights = random_weights(weight_specs(config), mesh, 0)
     base = [name for name in weights if config.lora and not is_adapter(name)]
     frozen = {name: weights.pop(name).astype(dtype) for name in base}
-    learner = Learner(programs, settings, weights, frozen)
+    sft_settings = SftSettings(batch_size=SOLUTIONS, learning_rate=1e-6)
+    learner = build_learner(config, sft_settings, mesh, dtype, weights, frozen)
     sft = Sft(learner, protocol, tokenizer)
     prepared = sft.prepare([Record(solution(rng)) for _ in range(SOLUTIONS)])
     show_update("sft", *timed(lambda: sft.step(prepared, 1, 1e-6), repeats))
 
-    learner.programs = TrainingPrograms(
-        config, mesh, dtype, GrpoLoss(settings.clip, 0), tokenizer.size
-    )
+    learner.programs = replace(learner.programs, loss=settings.loss, vocab_size=tokenizer.size)
     engine = live_engine_sizes(
         EngineSettings(), settings.rollouts_per_step, config, mesh, dtype, Chips.here()
     )
-    grpo = Grpo(learner, protocol, tokenizer, settings, engine, None, 0)
+    grpo = Grpo(learner, JudgeTask(protocol, tokenizer), tokenizer, settings, engine, seed=0)
     records = [Record(solution(rng), 2) for _ in range(GROUPS)]
-    sampled, timing = timed(lambda: grpo.roll_out(records, 1), repeats)
-    groups = [group for group in sampled if group]
+    groups, timing = timed(lambda: grpo.roll_out(records, 1)[0], repeats)
     tokens = sum(len(answer.ids) for group in groups for answer in group.completions)
     sizes = {"prompt_tokens": len(groups[0].prompt), "new_tokens": tokens}
     show("rollout", timing | sizes | {"new_tokens_per_second": tokens / timing["seconds"]})

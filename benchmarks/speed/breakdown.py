@@ -72,7 +72,7 @@ if __name__ == "__main__":
     watch(EnginePrograms, "prefill")
     watch(EnginePrograms, "decode")
     watch(TrainingPrograms, "accumulate")
-    watch(learner.Learner, "logprobs")
+    watch(learner.Learner, "scores")
     watch(learner, "apply_gradient")
     print(json.dumps(machine := ceilings("float32")))
     with tempfile.TemporaryDirectory() as scratch:

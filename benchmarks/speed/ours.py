@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 from laps import Workload, given_workload, jax_laps
 
 from gprm_jax import Judge
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings
-from gprm_jax.generate.load import engine_settings, open_engine
+from gprm_jax.generate.load import LocalModel, engine_settings
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judgment import StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
@@ -20,11 +19,12 @@ from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.sharding import MeshSettings, training_mesh
 from gprm_jax.read.datasets import Record
 from gprm_jax.text.trace import Trace
+from gprm_jax.train.construction import build_learner
 from gprm_jax.train.grpo import Grpo, GrpoSettings
+from gprm_jax.train.judge_task import JudgeTask
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine_sizes
 from gprm_jax.train.planning.cost import training_flops
-from gprm_jax.train.programs import TrainingPrograms
 from gprm_jax.train.settings import TrainSettings
 from gprm_jax.train.sft import Sft, SftSettings
 
@@ -35,13 +35,10 @@ RATE = 1e-5
 
 def learner_for(work: Workload, model: StoredModel, settings: TrainSettings) -> Learner:
     """Return a learner that trains all of `model`, with the workload's dtype and remat setting."""
-    config = model.config
-    mesh = training_mesh(MeshSettings(), config)
-    kept = () if work["remat"] else None
-    programs = TrainingPrograms(
-        config, mesh, work["dtype"], settings.loss.per_token, config.vocab_size, kept
-    )
-    return Learner(programs, settings, model.read_weights(mesh, "float32"), {})
+    mesh = training_mesh(MeshSettings(), model.config)
+    settings = settings.model_copy(update={"remat": "all" if work["remat"] else False})
+    weights = model.read_weights(mesh, "float32")
+    return build_learner(model.config, settings, mesh, work["dtype"], weights, {})
 
 
 def sft(work: Workload, model: StoredModel) -> Lap:
@@ -73,11 +70,11 @@ def grpo(work: Workload, model: StoredModel) -> Lap:
         kl_weight=work["kl_weight"],
     )
     learner = learner_for(work, model, settings)
-    reference = jax.tree.map(lambda w: w.astype(work["dtype"], copy=True), learner.trainable)
     protocol = Protocol(template="{{ current.text }}", max_new_tokens=new_tokens)
     engine, chips = EngineSettings(cache_tokens=2 * tree), Chips.here()
     sizes = live_engine_sizes(engine, rollouts, model.config, learner.mesh, work["dtype"], chips)
-    objective = Grpo(learner, protocol, model.tokenizer, settings, sizes, reference, 0)
+    task = JudgeTask(protocol, model.tokenizer)
+    objective = Grpo(learner, task, model.tokenizer, settings, sizes, seed=0)
     records = [Record(Trace("unused", [work["text"]], labels=[True]), 0)]
 
     def lap() -> dict[str, Any]:
@@ -103,7 +100,8 @@ def judge(work: Workload, model: StoredModel) -> Lap:
     """Return a function that judges the workload's solutions, starting with empty caches."""
     model.tokenizer.stop_ids = (-1,)  # every answer has the same length, on both sides
     purpose = "file" if len(work["solutions"]) > 1 else "interactive"
-    engine = open_engine(model, work["dtype"], engine_settings(work["cache_tokens"]), purpose)
+    settings = engine_settings(work["cache_tokens"])
+    engine = LocalModel(model, work["dtype"], settings).open_engine(purpose)
     protocol = Protocol(layout=work["layout"], max_new_tokens=work["new_tokens"])
     traces = [Trace.from_dict(row) for row in work["solutions"]]
 
