@@ -44,7 +44,7 @@ def engine(tiny):
 def teacher_forced(reference, tokenizer, request, ids, temperature):
     prompt = [*tokenizer.prompt_ids(request.messages, False), *tokenizer.encode(request.prefix)]
     logits = torch_logits(reference, [[*prompt, *ids]])[0, len(prompt) - 1 : -1, : tokenizer.size]
-    return np.asarray(jax.nn.log_softmax(logits / temperature))
+    return torch.tensor(logits / temperature).log_softmax(-1).numpy()
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1])

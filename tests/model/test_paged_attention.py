@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from generate.test_engine import MIXED, ids_of
 from jax.experimental import pallas
+from scipy.special import softmax
 from support import complete, engine_of, mesh_of, save_tiny_model
 
 from gprm_jax import GprmError
@@ -41,7 +42,7 @@ def dense(q_TNH, kv_S2KH):
     k, v = (np.repeat(kv_S2KH[:, i::2], 2, axis=1) for i in (0, 1))
     scores = np.einsum("tnh,snh->nts", q_TNH, k)
     visible = np.tri(len(q_TNH), len(k), len(k) - len(q_TNH), dtype=bool)
-    return np.einsum("nts,snh->tnh", jax.nn.softmax(np.where(visible, scores, -np.inf)), v)
+    return np.einsum("nts,snh->tnh", softmax(np.where(visible, scores, -np.inf), axis=-1), v)
 
 
 def check_against_dense(real, queries, tables=TABLES, tolerance=2e-5):

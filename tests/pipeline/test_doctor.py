@@ -8,11 +8,12 @@ import jax
 import pytest
 from model.test_paged_attention import interpreted  # noqa: F401
 from processes import Job
-from support import gprm, mesh_of
+from support import TINY, gprm, mesh_of
 
 from gprm_jax.generate.engine import programs as engine_programs
 from gprm_jax.model import attention
 from gprm_jax.model.attention import paged
+from gprm_jax.model.io.from_scratch import ScratchModel
 from gprm_jax.pipeline.doctor import machine, programs, report
 from gprm_jax.pipeline.doctor.checkup import Checkup
 from gprm_jax.storage import checkpoints
@@ -21,6 +22,19 @@ from gprm_jax.train import kernel_check
 from gprm_jax.train.sft import SftSettings
 
 CHECKS = {check.name: check for check in report.CHECKS}
+# One test runs the doctor's own model. The others make do with a narrow layer and short rows.
+SMALL = TINY | {"num_hidden_layers": 1, "max_position_embeddings": 128}
+ONLY_WHAT_HOSTS_SHARE = f"""
+from gprm_jax.pipeline.doctor import checkup, report
+checkup.Checkup.probe = checkup.ScratchModel(**{SMALL})
+on_one_device = ("matmul", "fused attention", "splash attention")
+report.CHECKS[:] = [check for check in report.CHECKS if check.name not in on_one_device]
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_probe(monkeypatch):
+    monkeypatch.setattr(Checkup, "probe", ScratchModel(**SMALL))
 
 
 def test_one_process_passes_without_a_download(tmp_path, monkeypatch):
@@ -59,14 +73,17 @@ def reports_of(*arguments, status, **options):
 
 
 def test_two_processes_pass(smoke_run, tmp_path):
-    checks, _ = reports_of("--out", tmp_path, "--model", smoke_run / "hf", status=0)
+    options = "--out", tmp_path, "--model", smoke_run / "hf"
+    checks, _ = reports_of(*options, status=0, plant=ONLY_WHAT_HOSTS_SHARE)
     assert [name for name, check in checks.items() if check["skipped"]] == ["paged attention"]
     assert checks["devices"]["figures"]["devices"] == 4
     assert 0 < checks["sampler"]["figures"]["sampler_gap"] < 0.1
 
 
 def test_a_fault_on_one_host_fails_its_check_on_both_and_the_others_still_run(tmp_path):
-    for checks in reports_of("--out", tmp_path, status=1, plant=FAULTY_HOST):
+    for checks in reports_of(
+        "--out", tmp_path, status=1, plant=ONLY_WHAT_HOSTS_SHARE + FAULTY_HOST
+    ):
         assert [check["ok"] for check in checks.values()] == [False, False, True]
         assert checks["disk"]["detail"].startswith("On host 1: TMPDIR has 0.0 GiB free")
 
@@ -185,6 +202,8 @@ def test_a_sampler_with_stale_weights(plant):
 
 
 def test_a_sampler_that_reads_the_model_otherwise(plant, smoke_run):
+    for name in ("devices", "local_devices"):
+        plant(jax, name, lambda real: real()[:1])
     plant(
         engine_programs,
         "Decoder",

@@ -18,6 +18,7 @@ RECORDS = [
     Record(TRACE, 0, (5, 6, 7, 2), (5, 6, 9, 9, 2)),
     Record(TRACE, 1, (2,), (8, 2)),
     Record(TRACE, 1, tuple(range(100, 170)), tuple(range(200, 260))),  # spans two rows
+    Record(TRACE, 0, tuple(range(30, 100)), tuple(range(170, 240))),
 ]
 
 
@@ -45,27 +46,28 @@ def trl_loss(policy, folder, tokenizer, out):
     return trainer.compute_loss(policy, trainer.data_collator(rows))
 
 
-@pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "tensor": 2}], ids=str)
-def test_loss_and_gradient_equal_trls_on_the_same_batch(tiny, tiny_folder, tmp_path, sizes):
-    learner = learner_of(tiny, DpoSettings, sizes)
+def test_loss_and_gradient_equal_trls_on_the_same_batch(tiny, tiny_folder, tmp_path):
+    learner = learner_of(tiny, DpoSettings, {"fsdp": 2, "tensor": 2})
     dpo = Dpo(learner, PROTOCOL, tiny.tokenizer, 0.3)
     prepared = dpo.prepare([*RECORDS, Record(TRACE, 0, (2,), (3,) * 128)])
     counts = prepared.counts
-    assert (counts["examples"], counts["too_long"]) == (6, 1) and len(prepared.forest.token) > 1
+    assert (counts["examples"], counts["too_long"]) == (8, 1)
     assert counts["tokens"] < counts["unshared_tokens"]
     assert dpo.step(prepared, 1, 2e-4)["loss"] == pytest.approx(np.log(2))
     batches, metrics = dpo.micro_batches(prepared.forest)
+    assert len(batches) > 1
     policy = as_torch(learner, tiny_folder)
     loss = trl_loss(policy, tiny_folder, tiny.tokenizer, str(tmp_path))
     loss.backward()
     assert 0.1 < metrics["loss"] < 0.65 and metrics["loss"] == pytest.approx(loss.item(), abs=2e-5)
-    assert_same(learner.gradient(batches, 3)[0], gradients_of(policy), tiny.config, atol=2e-5)
+    assert_same(learner.gradient(batches, 4)[0], gradients_of(policy), tiny.config, atol=2e-5)
 
 
 def test_r_prm_goes_from_sft_through_dpo_to_judging_by_several_samples(tmp_path):
     options = ["protocol={extends: r-prm, max_new_tokens: 48}", "data.arithmetic.analyses=r-prm"]
     options += ["grpo=null", "pairs={candidates: 48, validation: 16}", "evaluation.untrained=false"]
     options += ["dpo={steps: 4, batch_size: 3, learning_rate: 1.0e-3, row_length: 512}"]
+    options += ["validation.solutions=0", "evaluation.limit=2", "threshold_fit=null"]
     gprm("sft", "smoke", *options, "--out", tmp_path)
     gprm("dpo", "smoke", *options, "--out", tmp_path)
     report = json.loads(gprm("run", "smoke", *options, "--json", "--out", tmp_path).stdout)

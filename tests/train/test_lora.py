@@ -24,7 +24,10 @@ OPTIONS = [
     "sft.steps=10",
     "grpo.steps=2",
     "mining=null",
-    "evaluation.limit=2",
+    "data.arithmetic={train: 48, validation: 2, test: 2}",
+    "validation.solutions=2",
+    "threshold_fit=null",
+    "evaluation.untrained=false",
 ]
 
 

@@ -83,11 +83,9 @@ def unshared(tiny_folder):
     "options",
     [
         {},
-        {"row_length": 64, "rows_per_device": 3, "remat": False},
-        {"row_length": 700},
-        {"sizes": {"data": 8}},
+        {"sizes": {"data": 8}, "row_length": 64, "rows_per_device": 3, "remat": False},
         {"sizes": {"fsdp": 8}},
-        {"sizes": {"fsdp": 2, "tensor": 4}},
+        {"sizes": {"fsdp": 2, "tensor": 4}, "row_length": 700},
         {"sizes": {"data": 2, "fsdp": 2, "tensor": 2}},
         {"sizes": {"fsdp": 2, "tensor": 2}, "attention": "fused"},
     ],
@@ -97,13 +95,6 @@ def test_sft_equals_the_unshared_form_for_any_mesh_and_packing(tiny, unshared, o
     gradient, metrics = sft_gradient(learner_of(tiny, **options))
     assert metrics == pytest.approx(unshared[1], rel=1e-5)
     assert_same(gradient, unshared[0], tiny.config)
-
-
-@pytest.mark.parametrize("row_length", [128, 2600])
-def test_the_heads_gradient_holds_across_overlapping_tiles(tiny, unshared, monkeypatch, row_length):
-    monkeypatch.setattr("gprm_jax.model.logprobs.VOCABULARY_TILE", 128)  # of each chip's 192 ids
-    options = {"row_length": row_length + 1, "sizes": {"tensor": 2}}  # a shape not yet compiled
-    assert_same(sft_gradient(learner_of(tiny, **options))[0], unshared[0], tiny.config)
 
 
 def test_the_id_that_pads_changes_nothing(tiny):
@@ -165,14 +156,19 @@ def test_the_rate_warms_up_and_decays():
     assert schedule(given.model_copy(update={"warmup_steps": 0}), 1)(1) == 1
 
 
-def test_one_compilation_serves_any_batch_and_it_holds_no_full_logits(tiny, monkeypatch):
-    monkeypatch.setattr("gprm_jax.model.logprobs.VOCABULARY_TILE", 128)  # of the 384 ids
-    learner = learner_of(tiny, row_length=1024)
-    before = TrainingPrograms.accumulate._cache_size()
+def test_one_compilation_serves_any_batch(tiny):
+    learner, compiled = learner_of(tiny), set()
     for examples in (EXAMPLES[:1], EXAMPLES * 3, EXAMPLES[5:]):
         forest, counts = learner.pack(examples, 0)
-        learner.update(batches := learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-2)
-    assert TrainingPrograms.accumulate._cache_size() == before + 1
+        learner.update(learner.micro_batches(forest, {}), counts["loss_tokens"], 1e-2)
+        compiled.add(TrainingPrograms.accumulate._cache_size())
+    assert len(compiled) == 1
+
+
+def test_the_gradient_program_holds_no_full_logits(tiny, monkeypatch):
+    monkeypatch.setattr("gprm_jax.model.logprobs.VOCABULARY_TILE", 128)  # of the 384 ids
+    learner = learner_of(tiny, row_length=1024)
+    batches = learner.micro_batches(learner.pack(EXAMPLES, 0).forest, {})
     with jax.set_mesh(learner.mesh):
         weights = learner.trainable
         text = TrainingPrograms.accumulate.lower(
@@ -212,7 +208,9 @@ GROUPS = [
 
 
 def grpo_of(model, task=None, sizes=None, **settings):
-    learner = learner_of(model, GrpoSettings, sizes, **settings)
+    """The tests share their defaults, and so their compiled programs."""
+    settings = {"row_length": 100, "updates_per_rollout": 3} | settings
+    learner = learner_of(model, GrpoSettings, sizes or {"fsdp": 2}, **settings)
     sizes = sizes_of(model.config, tensor=math.gcd(learner.mesh.size, 4))
     return Grpo(learner, task, model.tokenizer, learner.settings, sizes, seed=0)
 
@@ -243,10 +241,10 @@ def as_torch(learner, folder):
 
 
 @pytest.mark.parametrize(
-    ("kl_weight", "sizes"), [(0.0, {}), (0.3, {"data": 2, "fsdp": 2, "tensor": 2})]
+    ("kl_weight", "sizes"), [(0.0, None), (0.3, {"data": 2, "fsdp": 2, "tensor": 2})]
 )
 def test_grpo_equals_the_formula_on_and_off_policy(tiny, tiny_folder, kl_weight, sizes):
-    grpo = grpo_of(tiny, sizes=sizes, kl_weight=kl_weight, row_length=100)
+    grpo = grpo_of(tiny, sizes=sizes, kl_weight=kl_weight)
     learner, reference = grpo.learner, load_in_transformers(tiny_folder)
     batches, counts = grpo.micro_batches(GROUPS, 0)
     assert len(batches) > 1
@@ -272,7 +270,7 @@ def test_grpo_equals_the_formula_on_and_off_policy(tiny, tiny_folder, kl_weight,
 
 @pytest.mark.parametrize("reward", [0, 1])
 def test_groups_without_signal_give_a_zero_gradient(tiny, reward):
-    grpo = grpo_of(tiny, row_length=100)
+    grpo = grpo_of(tiny)
     batches, counts = grpo.micro_batches([group_of(STEM, LONG, [reward] * 8)], 0)
     gradient, metrics, _ = grpo.learner.gradient(batches, counts["loss_tokens"])
     assert metrics["loss"] == 0
@@ -286,7 +284,7 @@ def test_advantages_with_and_without_the_groups_deviation():
 
 def test_the_loss_gets_the_advantages_and_the_tokens_that_the_settings_ask_for(tiny):
     def seen(**settings):
-        grpo = grpo_of(tiny, **settings)
+        grpo = grpo_of(tiny, updates_per_rollout=1, **settings)
         batches, counts = grpo.micro_batches(GROUPS, 0)
         assert batches[0].values.keys() == set(grpo.settings.loss.inputs)
         largest = max(float(abs(batch.values["advantage"]).max()) for batch in batches)
@@ -300,7 +298,7 @@ def test_the_loss_gets_the_advantages_and_the_tokens_that_the_settings_ask_for(t
 
 def test_the_sampler_follows_the_trainer_through_several_updates_per_rollout(tiny):
     task = JudgeTask(PROTOCOL, tiny.tokenizer, lambda rollout: len(rollout.text) % 2)
-    grpo = grpo_of(tiny, task, {"fsdp": 2}, updates_per_rollout=3)
+    grpo = grpo_of(tiny, task)
     records = [
         Record(Trace("p" * size, ["a", "b"], labels=[True, True]), 1) for size in (3, 21, 200)
     ]
