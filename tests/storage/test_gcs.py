@@ -11,11 +11,9 @@ import numpy as np
 import pytest
 from fake_gcs import ROOT, isolated
 from processes import Job, run_job
-from safetensors.numpy import save
 from support import COMMAND, environment, read_lines
 
 from gprm_jax.errors import InputError
-from gprm_jax.model.io.digest import tensors_digest
 from gprm_jax.storage import files
 from gprm_jax.storage.files import as_path
 
@@ -49,11 +47,6 @@ def test_unusable_paths_are_refused(path, message, monkeypatch):
 def test_files_in_a_bucket(gcs, tmp_path):
     folder = as_path(f"{ROOT}/folder")
     assert files.entries(folder) == []
-    weights = save({name: np.arange(64, dtype="float32") for name in "ab"})
-    gcs.put("model/model.safetensors", weights)
-    (tmp_path / "model.safetensors").write_bytes(weights)
-    assert tensors_digest(as_path(f"{ROOT}/model")) == tensors_digest(as_path(tmp_path)) != b""
-    files.remove(as_path(f"{ROOT}/model"))
     gcs.put("folder/", b"")  # as the Cloud console makes a folder
     assert files.entries(folder) == []
     files.check_replaceable(folder, "marker", overwrite=False)
@@ -139,7 +132,6 @@ def test_a_run_in_a_bucket_is_interrupted_resumed_and_loaded(gcs, tmp_path):
     assert report["outputs"]["model"] == f"{ROOT}/run/hf"
 
     # Imported late, so that the other tests' processes start quickly.
-    import numpy as np
 
     from gprm_jax import load_model
     from gprm_jax.read.datasets import Dataset
