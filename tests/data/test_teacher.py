@@ -31,7 +31,8 @@ PARTS = "Look-back: a\nLook-ahead: b\nSelf-check: c\nGoal alignment: d"
 @pytest.fixture
 def solutions(tmp_path):
     rows = [{"problem": f"Problem {n}", "generated_solution": "one\ntwo\nthree"} for n in range(24)]
-    return write_lines(tmp_path / "solutions.jsonl", rows)
+    published = {"expected_answer": "3", "problem_source": "math"}
+    return write_lines(tmp_path / "solutions.jsonl", [row | published for row in rows])
 
 
 def data(command, file, server, *options, status=0):
