@@ -44,10 +44,9 @@ if HOST == 1:
 
 
 def test_a_hang_on_one_host_ends_both_with_their_stacks_and_the_same_command_resumes(
-    smoke_run, tmp_path
+    short, tmp_path
 ):
-    options = [f"model={smoke_run}/hf", "sft.steps=4", "sft.checkpoint_every=1"]
-    command = ["sft", "smoke", *options, "--json", "--out", tmp_path]
+    command = ["sft", *short, "sft.steps=4", "sft.checkpoint_every=1", "--json", "--out", tmp_path]
     with Job(*command, plant=HANG_IN_STEP_3, GPRM_HANG_TIMEOUT="20") as job:
         job.finish(status=75)
         waiting, hung = (file.read_text() for file in job.files)

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 from gprm_jax import hosts, preemption
-from gprm_jax.data.mining.mining import MiningSettings, hard_steps, preference_pairs
 from gprm_jax.data.preparation import prepare
-from gprm_jax.data.stats import Funnel, show_funnel
+from gprm_jax.data.stats import show_funnel
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.load import LocalModel
@@ -27,7 +25,8 @@ from gprm_jax.pipeline.run.evaluation import (
     held_out_solutions,
     warn_if_lopsided,
 )
-from gprm_jax.pipeline.run.folder import REPORT, RESULTS, RunFolder, Summary
+from gprm_jax.pipeline.run.folder import REPORT, RunFolder, Summary
+from gprm_jax.pipeline.run.sampling import Sampling, skipped
 from gprm_jax.pipeline.run.stages import FINAL
 from gprm_jax.pipeline.run.threshold import (
     fit_threshold,
@@ -36,13 +35,7 @@ from gprm_jax.pipeline.run.threshold import (
 )
 from gprm_jax.pipeline.run.training import Training, start_from_scratch
 from gprm_jax.pipeline.run.validation import validation_solutions
-from gprm_jax.read.datasets import (
-    Dataset,
-    LabelledSteps,
-    Record,
-    labelled_steps,
-    write_dataset,
-)
+from gprm_jax.read.datasets import Dataset, LabelledSteps, Record
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_traces
 from gprm_jax.recipe import STAGES, Recipe, Stage
@@ -52,7 +45,6 @@ from gprm_jax.storage.checkpoints import DamagedCheckpoint
 from gprm_jax.storage.files import Path, write_versioned
 from gprm_jax.storage.lock import exclusive
 from gprm_jax.storage.outputs import require_output_folder
-from gprm_jax.storage.results import Results
 from gprm_jax.train.judge_task import FROM_PYTHON, RewardFunction
 from gprm_jax.train.metrics import Tracker
 from gprm_jax.train.weights_and_biases import WandbTracker, require_wandb, wandb_tracker
@@ -213,26 +205,27 @@ class Run:
         recipe, once = self.recipe, self.folder.once
         model, models = training.base, {"untrained": training.base}
         data_for = partial(self.folder.training_data, recipe=recipe)
+        sampling = Sampling(recipe, self.protocol, self._engine, self.steps(), training.validation)
         if recipe.sft:
             report["sft"] = once("sft", partial(training.sft, data_for("sft")))
             model = models["sft"] = self._trained("sft")
         if recipe.dpo and only != "sft":
-            report["pairs"] = _show_funnels(once("pairs", partial(self._make_pairs, model)))
+            report["pairs"] = _show_funnels(once("pairs", partial(sampling.pairs, model)))
             pairs, held_out = data_for("dpo"), Dataset(self.path / "pairs" / "validation")
             if len(pairs):
                 report["dpo"] = once("dpo", partial(training.dpo, model, pairs, held_out))
                 model = models["dpo"] = self._trained("dpo")
             else:
-                report["dpo"] = _skipped(report["pairs"], "there are no pairs for both verdicts")
+                report["dpo"] = skipped(report["pairs"], "there are no pairs for both verdicts")
                 log.info(f"DPO is skipped: {report['dpo']['skipped']}.")
         if recipe.grpo and only in (None, "grpo"):
             if recipe.mining:
-                report["mining"] = _show_funnels(once("mining", partial(self._mine, model)))
+                report["mining"] = _show_funnels(once("mining", partial(sampling.mining, model)))
             if len(steps := data_for("grpo")):
                 report["grpo"] = once("grpo", partial(training.grpo, model, steps))
                 model = models["grpo"] = self._trained("grpo")
             else:
-                report["grpo"] = _skipped(report["mining"], "on no step were both verdicts sampled")
+                report["grpo"] = skipped(report["mining"], "on no step were both verdicts sampled")
                 log.info(f"GRPO is skipped: {report['grpo']['skipped']}.")
         if model is training.base:
             raise GprmError("No stage had anything to train on. The funnel above says why.")
@@ -345,74 +338,21 @@ class Run:
         """Open the labelled steps from which DPO's pairs and GRPO's prompts are drawn."""
         return LabelledSteps(self.path / "data" / "steps")
 
-    def engine(self, model: StoredModel) -> Engine:
-        """Load `model` into an engine sized for throughput, for sampling or evaluation."""
+    def _engine(self, model: StoredModel) -> Engine:
+        """Load `model` into an engine sized for throughput, for sampling."""
         record = self.folder.sizes_record("file")
         local = LocalModel(model, self.dtype, self.recipe.engine, self.mesh)
         return local.open_engine("file", record)
-
-    def _samples(self, model: StoredModel, settings: MiningSettings, out: Path) -> Results:
-        """Return the store in `out` of what `model` samples for mining or for pairs."""
-        origin = {
-            "model": model,
-            "protocol": self.protocol.model_dump(mode="json"),
-            "dtype": self.recipe.dtype,  # as written, since a run may resume on other devices
-            "seed": self.recipe.seed,
-            "samples": settings.samples,
-        }
-        return Results(out / RESULTS, origin)
-
-    def _mine(self, model: StoredModel, out: Path) -> Summary:
-        assert self.recipe.mining
-        settings, seed, funnel = self.recipe.mining, self.recipe.seed, Funnel("Mining", "steps")
-        sample = partial(
-            hard_steps, self.engine(model), self.protocol, limit=self.recipe.row_limit("grpo")
-        )
-        hard = sample(self.steps(), settings, seed, self._samples(model, settings, out), funnel)
-        return {"funnels": [_store(out / "data", hard, funnel)]}
-
-    def _make_pairs(self, model: StoredModel, out: Path) -> Summary:
-        settings, seed = self.recipe.pairs, self.recipe.seed
-        sample = partial(
-            preference_pairs, self.engine(model), self.protocol, limit=self.recipe.row_limit("dpo")
-        )
-        labelled = labelled_steps(record.trace for record in self.dataset("validation"))
-        held_out = list(islice(labelled, settings.validation))
-        first, second = Funnel("Pairs", "steps"), Funnel("Validation pairs", "steps")
-        results = partial(self._samples, model, settings)
-        pairs = sample(self.steps(), settings, seed, results(out), first)
-        checks = sample(held_out, settings, seed, results(out / "held_out"), second)
-        return {
-            "funnels": [
-                _store(out / "data", pairs, first),
-                _store(out / "validation", checks, second),
-            ]
-        }
 
 
 def _digest(records: Iterable[Record]) -> int:
     return derive_seed([derive_seed(record.trace.to_dict()) for record in records])
 
 
-def _skipped(sampling: Summary, usual_reason: str) -> Summary:
-    """Return the summary of a stage that is skipped because sampling left it no data."""
-    dropped = sampling["funnels"][0]["dropped"]
-    too_long = next((reason for reason in dropped if reason.startswith("too long for")), None)
-    return {"skipped": f"the steps worth training on are {too_long}" if too_long else usual_reason}
-
-
-def _store(folder: Path, records: Iterable[Record], funnel: Funnel) -> Summary:
-    def write() -> Summary:
-        write_dataset(folder, records)
-        return funnel.summary()
-
-    return hosts.on_leader(write)
-
-
 def _show_funnels(summary: Summary) -> Summary:
-    """Print a stage's funnels (counts of rows in, dropped and out), and return `summary`.
+    """Log a stage's funnels (counts of rows in, dropped and out), and return `summary`.
 
-    A funnel with the same counts as the first is not printed again, as when SFT and the later
+    A funnel with the same counts as the first is not logged again, as when SFT and the later
     stages read the same data.
     """
     first, *others = summary["funnels"]
