@@ -46,7 +46,7 @@ def example_in(page, word):
 
 
 def test_a_loaded_model_trains_with_nnx_and_no_mesh(smoke_run):
-    example = example_in("conversion.md", "nnx.Optimizer")
+    example = example_in("checkpoints.md", "nnx.Optimizer")
     exec(example.replace("runs/quickstart", str(smoke_run)), names := {})
     assert names["losses"][-1] < names["losses"][0] / 2
     model, ids, nnx = names["model"], names["ids"], names["nnx"]
@@ -65,10 +65,13 @@ def tagged(notebook, tag):
     return cell
 
 
-def executed(name, model, folder):
-    """The outputs of each code cell."""
+def executed(name, model, folder, smaller=()):
+    """The outputs of each code cell, after replacing the sizes in `smaller`."""
     notebook = read(name)
     tagged(notebook, "model").source = f"MODEL = {str(model)!r}"
+    for size, replacement in smaller:
+        [cell] = [cell for cell in notebook.cells if size in cell.source]
+        cell.source = cell.source.replace(size, replacement)
     client = nbclient.NotebookClient(notebook, timeout=900, skip_cells_with_tag="doctor")
     client.execute(cwd=str(folder), env=environment())
     return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
@@ -91,7 +94,12 @@ def test_the_judge_notebook(smoke_run, tmp_path):
 
 
 def test_the_train_notebook(smoke_run, tmp_path):
-    *_, curves, _, answer = executed("train.ipynb", smoke_run / "hf", tmp_path)
+    smaller = [
+        ('"train": 400, "validation": 16, "test": 32', '"train": 16, "validation": 2, "test": 2'),
+        ('"steps": 40', '"steps": 2'),
+        ('"row_length": 1024', '"row_length": 256'),
+    ]
+    *_, curves, _, answer = executed("train.ipynb", smoke_run / "hf", tmp_path, smaller)
     assert shown(curves, "image/png") and "CORRECT]" in printed(answer)
     assert (tmp_path / "runs/lora/adapter/adapter_config.json").exists()
 

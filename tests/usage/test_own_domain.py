@@ -1,4 +1,4 @@
-"""docs/own-domain.md, followed command by command with a small model and a scripted teacher."""
+"""The manual's "Your own domain", followed command by command with a small model and a teacher."""
 
 import json
 import re
@@ -8,11 +8,12 @@ import yaml
 from fake_endpoint import scripted_teacher, serving
 from support import ROOT, SHORT_TEMPLATE, gprm, read_lines, write_lines
 
-PAGE = (ROOT / "docs/own-domain.md").read_text()
+PAGE = (ROOT / "docs/training.md").read_text()
+SECTION = PAGE.split("\n## Your own domain\n")[1].split("\n## ")[0]
 
 
 def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", SECTION, re.DOTALL)
 
 
 def test_a_labelled_file_becomes_an_exported_judge(smoke_run, tmp_path, monkeypatch):
@@ -25,13 +26,15 @@ def test_a_labelled_file_becomes_an_exported_judge(smoke_run, tmp_path, monkeypa
             "steps": ["Mix", "BAD" if n % 2 else "Heat"],
             "labels": [True, not n % 2],
         }
-        for n in range(40)
+        for n in range(12)
     ]
     assert rows[0].keys() == example.keys()
     write_lines("labelled.jsonl", rows)
-    small = {"steps": 2, "batch_size": 2, "row_length": 512}
-    recipe |= {"model": str(smoke_run / "hf"), "mining": None, "sft": small, "grpo": small}
-    recipe["protocol"] |= {"template": SHORT_TEMPLATE, "max_new_tokens": 48}
+    small = {"steps": 2, "batch_size": 2, "row_length": 256, "validation_size": 0}
+    recipe |= {stage: recipe[stage] | small for stage in ("sft", "grpo")}
+    recipe |= {"model": str(smoke_run / "hf"), "mining": None, "data": {"validation_share": 0.25}}
+    recipe |= {"validation": {"solutions": 0}, "evaluation": {"untrained": False}}
+    recipe["protocol"] |= {"template": SHORT_TEMPLATE, "max_new_tokens": 16}
     recipe["engine"] = {"slots": 16, "cache_tokens": 4096, "prefill_tokens": 256, "page_size": 16}
     (tmp_path / "kitchen.yaml").write_text(yaml.safe_dump(recipe))
     commands = [
@@ -44,7 +47,7 @@ def test_a_labelled_file_becomes_an_exported_judge(smoke_run, tmp_path, monkeypa
             gprm(*(server.url if word == "$TEACHER" else word for word in command))
     assert recipe["protocol"]["domain"] in server.bodies[0]["messages"][0]["content"]
     assert all(all(row["analyses"]) for row in read_lines("annotated.jsonl"))
-    assert len(read_lines("judged.jsonl")) == 40
+    assert len(read_lines("judged.jsonl")) == len(rows)
     assert max(row["sampler_gap"] for row in read_lines("runs/kitchen/grpo/metrics.jsonl")) < 1e-4
     for run, stages in [("kitchen", "by SFT and then GRPO,"), ("labels-only", "by GRPO,")]:
         assert stages in (tmp_path / f"runs/{run}/hf/README.md").read_text()
