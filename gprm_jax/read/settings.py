@@ -22,7 +22,7 @@ class ReadingSettings(Splitting):
     id_column: Name | None = None  # the column of the row's id
     rows: Name | None = None  # the path to the rows in a file that is one JSON object
     group_by: Name | None = None  # rows that agree in this column are samples of one problem
-    max_characters: PositiveInt | None = None  # the length to which an agent's log is cut
+    max_characters: PositiveInt | None = None  # an agent's log is cut to this, in its results
 
     @model_validator(mode="after")
     def _check_that_they_fit_together(self) -> Self:

@@ -89,7 +89,7 @@ def agents(tmp_path):
             "heat an egg", ("<action>open fridge</action>", "An egg."), ("<plan>BAD</plan>", "")
         ),
         "WebShop": episode(
-            "buy red socks", ("<memory>BAD</memory> search[" + "socks " * 900, "None."), ("x", "")
+            "buy red socks", ("<memory>BAD</memory> search[socks]", "socks " * 900), ("x", "")
         ),
     }
     for name, run in runs.items():
@@ -166,13 +166,13 @@ def test_a_cut_trajectory_is_identified_by_its_whole_chat(agents):
     assert whole.identity() == Case.of(whole.trace, "").identity()
 
 
-def test_shortening_keeps_every_step_and_both_ends_of_the_longest_texts():
-    turns = [("short", "seen"), ("start " + "x" * 9000 + " end", "y" * 9000), ("last", "")]
+def test_shortening_keeps_every_step_and_both_ends_of_the_longest_results():
+    turns = [("short", "seen"), ("x" * 500, "start " + "y" * 9000 + " end"), ("last", "")]
     trace = Trajectory.from_messages(episode("t", *turns)["messages"]).trace("", 1000)
     assert 950 < len(trace.problem + "".join(trace.steps)) <= 1000
     assert (trace.steps[0], trace.steps[2]) == ("short\nResult: seen", "last")
-    assert trace.steps[1].startswith("start x") and "x end\nResult: y" in trace.steps[1]
-    assert trace.steps[1].count("characters left out") == 2
+    assert trace.steps[1].startswith("x" * 500 + "\nResult: start y")
+    assert trace.steps[1].endswith("y end") and trace.steps[1].count("characters left out") == 1
 
 
 def test_the_real_trajectories_fit_32k_qwen_tokens():

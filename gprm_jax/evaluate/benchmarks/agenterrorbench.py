@@ -37,7 +37,8 @@ _QUESTION = Question(
     list(MODULES),
 )
 _LABEL_COLUMNS = ("trajectory_id", "task_type", "critical_failure_step", "critical_failure_module")
-_ROOM_FOR_QUESTION = 256  # tokens
+# In tokens: at most one for each character, and some for the markup of its turn and for the answer.
+_ROOM_FOR_QUESTION = len(_QUESTION.text) + 128
 _SMALLEST_BUDGET = 200  # characters
 
 
