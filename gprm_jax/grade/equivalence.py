@@ -1,12 +1,13 @@
 """Deciding with math-verify whether two answers are mathematically equivalent.
 
-Run as a program, this is `Grader`'s worker. It prints one line when it is ready, and then answers
-each JSON line on standard input, `[answer]` or `[gold, answer]`, with its `reply`.
+Run as a program, this is `Grader`'s worker. It answers each JSON line on standard input,
+`[seconds, answer]` or `[seconds, gold, answer]`, with its `reply`.
 """
 
 import json
 import logging
 import re
+import signal
 import sys
 from dataclasses import replace
 from functools import lru_cache
@@ -112,7 +113,8 @@ def _number(parsed: list[Any]) -> Any:
 
 if __name__ == "__main__":
     logging.disable()  # math-verify warns that its time limit is off, but `Grader` has its own
-    is_same("1", r"\frac{2}{2}")  # warm up the parser, so that no answer is timed on that
-    print("null", flush=True)
     for line in sys.stdin:
-        print(json.dumps(reply(*json.loads(line))), flush=True)
+        seconds, *texts = json.loads(line)
+        signal.setitimer(signal.ITIMER_REAL, seconds + 1)  # this ends it if its parent is gone
+        print(json.dumps(reply(*texts)), flush=True)
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -1,31 +1,95 @@
-"""Comparing answers under a time limit, in a subprocess because SymPy cannot be interrupted."""
+"""Comparing answers under a time limit, in subprocesses because SymPy cannot be interrupted."""
 
 import json
-import select
+import os
+import socket
 import subprocess
 import sys
+import threading
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 from gprm_jax.errors import GprmError
 from gprm_jax.grade.notation import spelling
 
+_COMMAND = (sys.executable, "-m", f"{__package__}.equivalence")
+_START_SECONDS = 60
+_MOST_WORKERS = 4
+
+
+class _Worker:
+    """A subprocess that answers each line of JSON with another."""
+
+    def __init__(self) -> None:
+        # Unlike a pipe, a socket has time-outs, and they work however many files are open.
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            end = theirs.fileno()
+            self.process = subprocess.Popen(
+                _COMMAND, stdin=end, stdout=end, stderr=subprocess.DEVNULL
+            )
+
+    def ask(self, seconds: float, *texts: str) -> Any:
+        """Return the reply to `texts`. Raise TimeoutError, or another OSError if it has died."""
+        self.socket.settimeout(seconds)
+        self.socket.sendall(json.dumps([seconds, *texts]).encode() + b"\n")
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (more := self.socket.recv(65536)):
+                raise ConnectionError("it has ended")
+            line += more
+        return json.loads(line)
+
+    def stop(self) -> None:
+        """End the process."""
+        self.process.kill()
+        self.process.wait()
+        self.socket.close()
+
 
 class Grader(AbstractContextManager["Grader"]):
-    """A context manager whose cached `is_same` and `keys` each take at most `seconds`."""
+    """A context manager whose cached `is_same` and `keys` each take at most `seconds` of work.
+
+    Threads may share one. Each comparison that needs SymPy has a worker to itself, of which a few
+    are started as they are needed. A forked process or a pickled copy starts its own.
+    """
 
     def __init__(self, seconds: float = 5) -> None:
         self._seconds = seconds
-        self._worker: subprocess.Popen[bytes] | None = None
         self.is_same = lru_cache(maxsize=4096)(self._is_same)
         self.keys = lru_cache(maxsize=4096)(self._keys)
+        self._workers: set[_Worker] = set()
+        self._begin()
+        _GRADERS.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Grader, (self._seconds,)
 
     def __exit__(self, *_: object) -> None:
-        if worker := self._worker:
-            self._worker = None
-            with suppress(BrokenPipeError), worker:  # closing flushes what a dead one never read
-                worker.kill()
+        self._idle.clear()
+        for worker in list(self._workers):
+            self._stop(worker)
+
+    def is_healthy(self) -> bool:
+        """Return at once whether the last worker could be started. If not, another is tried."""
+        if (has_failed := self._has_failed) and self._retrying.acquire(blocking=False):
+            threading.Thread(target=self._retry, daemon=True).start()
+        return not has_failed
+
+    def _retry(self) -> None:
+        with suppress(GprmError):
+            self._idle.append(self._start())
+        self._retrying.release()
+
+    def _begin(self) -> None:
+        """Begin with no worker. After a fork, those that there were are left to the parent."""
+        for worker in self._workers:
+            worker.socket.close()
+            worker.process.returncode = 0  # it is not this process's to wait for
+        self._workers, self._idle, self._has_failed = set(), list[_Worker](), False
+        self._turns, self._retrying = threading.Semaphore(_MOST_WORKERS), threading.Lock()
 
     def _is_same(self, gold: str, answer: str) -> bool | None:
         """Return whether two answers are equivalent, or None if that was not decided in time."""
@@ -36,28 +100,53 @@ class Grader(AbstractContextManager["Grader"]):
         return frozenset([spelling(answer), *(self._ask(answer) or ())])
 
     def _ask(self, *texts: str) -> Any:
-        """Return the worker's reply to `texts`, or None if it did not come in time.
+        """Return a worker's reply to `texts`, or None if it did not come in time.
 
-        A worker that has died is replaced. If the next one dies too, the texts are the cause.
+        A worker that has died is replaced. If a new one dies too, the texts are the cause.
         """
-        for _ in range(2):
-            worker = self._worker or self._start()
-            assert worker.stdin and worker.stdout
-            with suppress(BrokenPipeError):
-                worker.stdin.write(json.dumps(texts).encode() + b"\n")
-                worker.stdin.flush()
-            has_answered = select.select([worker.stdout], [], [], self._seconds)[0]
-            if has_answered and (line := worker.stdout.readline()):
-                return json.loads(line)
-            self.__exit__()
-            if not has_answered:
-                break
-        return None
+        with self._turns:
+            while True:
+                try:
+                    worker, is_new = self._idle.pop(), False
+                except IndexError:
+                    worker, is_new = self._start(), True
+                try:
+                    reply = worker.ask(self._seconds, *texts)
+                except BaseException as error:  # its late reply must not reach another caller
+                    was_closed = worker not in self._workers
+                    self._stop(worker)
+                    if not isinstance(error, OSError | ValueError):
+                        raise
+                    if is_new or was_closed or isinstance(error, TimeoutError):
+                        return None
+                else:
+                    self._idle.append(worker)
+                    return reply
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", f"{__package__}.equivalence"]
-        pipe = subprocess.PIPE
-        self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        if not (self._worker.stdout and self._worker.stdout.readline()):
-            raise GprmError(f"math-verify did not start. To see why, run: {' '.join(command)}")
-        return self._worker
+    def _start(self) -> _Worker:
+        worker = None
+        try:
+            self._workers.add(worker := _Worker())
+            worker.ask(_START_SECONDS, "x + x", "2x")  # so that no answer is timed on loading
+        except (OSError, ValueError) as error:
+            self._has_failed = True
+            if worker:
+                self._stop(worker)
+            raise GprmError(
+                f"The grader did not start ({error}). To see why, run: {' '.join(_COMMAND)}"
+            ) from None
+        self._has_failed = False
+        return worker
+
+    def _stop(self, worker: _Worker) -> None:
+        self._workers.discard(worker)
+        worker.stop()
+
+
+def _after_fork() -> None:
+    for grader in _GRADERS:
+        grader._begin()
+
+
+_GRADERS: WeakSet[Grader] = WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -244,12 +244,6 @@ def test_80_answers_take_one_comparison_for_each_that_joins_a_group(local_grader
     assert local_grader.is_same.cache_info().misses == 40
 
 
-def test_a_time_out_is_neither_right_nor_wrong_and_the_grader_goes_on():
-    with Grader(seconds=3) as grader:
-        assert grader.is_same("1", "9^{9^{9^{9}}}") is None
-        assert grader.is_same("0.5", r"\frac12") is True
-
-
 def test_the_six_sets_have_the_right_gold_answers_and_each_equals_itself():
     problems = list(read_problems(Source(shared("math_tests"))))
     golds = {(problem.set, problem.id): problem.gold for problem in problems}

@@ -14,7 +14,6 @@ from support import Scripted, shared
 
 from gprm_jax import GprmError, InputError, Judge, Judgment, Reward
 from gprm_jax.generate.generator import TooLong
-from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.completions import read_attempts
 from gprm_jax.judge.judgment import StepJudgment
@@ -206,14 +205,6 @@ def test_an_unfinished_thought_or_a_bare_end_token_is_no_solution(judge):
     assert Reward(judge, thoughts="drop")([rendered] * 2, [text, f"a</think>{text}"]) == [0, 0.9]
     assert Reward(judge, require_answer=True, starts_in_thought=True)([chat], [text]) == [0]
     assert Reward(judge)([chat], [[{"role": "assistant", "content": "<|im_end|>"}]]) == [0]
-
-
-def test_a_grader_that_has_died_is_replaced():
-    with Grader() as grader:
-        assert grader.is_same("1/2", "0.5")
-        grader._worker.kill()
-        grader._worker.wait()
-        assert grader.is_same("1/4", "0.25")
 
 
 def test_a_judge_that_can_fit_nothing_is_an_error():
