@@ -73,6 +73,8 @@ def test_results_of_a_model_with_another_name_are_refused(server, release):
 def test_no_reply_of_a_teacher_is_paid_for_again(server):
     unpack("results_d74a070")
     theirs = read_lines("data/twins.jsonl")
+    # The input has only part of that data set's signature, so it is not named as the source.
+    assert {row.pop("source") for row in theirs} == {"OpenMathInstruct-2"}
     gprm(*COMMANDS["solutions"].split(), server.url)
     assert read_lines("data/twins.jsonl") == theirs and not server.bodies
 
