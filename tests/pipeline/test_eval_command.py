@@ -70,6 +70,39 @@ def test_judging_stops_at_the_first_error_resumes_and_reports_text_as_text(tmp_p
     )
 
 
+def test_big_bench_mistake_is_scored_by_its_first_error_column(tmp_path):
+    data = shared("bigbench_mistake/multistep_arithmetic.jsonl")
+    firsts = [row["mistake_index"] for row in read_lines(data)]
+    said = [{"id": str(n), "prediction": -1 if f is None else f} for n, f in enumerate(firsts)]
+    command = ["eval", "traces", "--data", data, "--problem-column", "input", "--json"]
+    command += [
+        "--first-error-column",
+        "mistake_index",
+        "--first-step",
+        0,
+        "--out",
+        tmp_path / "out",
+    ]
+    done = gprm(*command, "--predictions", write_lines(tmp_path / "said.jsonl", said))
+    result = json.loads(done.stdout)
+    assert (result["f1"], result["cases"], result["coverage"]) == (100, 300, 100)
+
+
+def test_rows_inside_an_object_are_judged_against_first_errors_counted_from_1(tmp_path):
+    rows = [
+        {"question": "p", "model_output_steps": ["a", "BAD", "c"], "first_error_step": 2},
+        {"question": "p", "model_output_steps": ["a", "b"], "first_error_step": "N/A"},
+        {"question": "q", "model_output_steps": ["a", "BAD"], "first_error_step": 1},
+    ]
+    (data := tmp_path / "data.json").write_text(json.dumps({"version": 1, "samples": rows}))
+    flags = ["--data", data, "--rows", "samples", "--steps-column", "model_output_steps"]
+    flags += ["--first-error-column", "first_error_step", "--first-step", 1, "--json"]
+    with serving(scripted_teacher) as server:
+        done = gprm("eval", "traces", *flags, "--model", server.url, "--out", tmp_path / "out")
+    result = json.loads(done.stdout)
+    assert (result["accuracy_with_error"], result["accuracy_without_error"]) == (50, 100)
+
+
 def episode(task, *turns):
     """As ALFWorld and WebShop put it: every user turn repeats the task and the history."""
     messages, history = [{"role": "user", "content": f"Your task is to: {task}"}], ""
