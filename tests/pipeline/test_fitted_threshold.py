@@ -11,6 +11,7 @@ from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.saved import (
     FittedThreshold,
     fitted_threshold,
+    judge_files,
     protocol_files,
     save_threshold,
     saved_protocol,
@@ -83,7 +84,7 @@ def test_conversions_keep_a_fitted_threshold_and_new_runs_do_not(smoke_run, tmp_
     save_threshold(model, FittedThreshold(0.2, 0.5))
     assert model.fingerprint() == before  # or a run that began from it could not resume
     export_judge(model, as_path(tmp_path / "hf"), mesh, None)
-    import_model(model, as_path(tmp_path / "orbax"), mesh)
+    import_model(model, as_path(tmp_path / "orbax"), mesh, extra_files=judge_files(model))
 
     def starting_threshold(start, *overrides):
         recipe = load_recipe("smoke", [f"model={tmp_path / start}", *overrides])
