@@ -32,14 +32,17 @@ def model_card(model: StoredModel, scores: dict[str, dict[str, Any]] | None) -> 
     if model.base_model:  # the hub accepts only its own ids here, and no folder's name
         header["base_model"] = model.base_model
     start = notes["started_from"] if "stages" in notes else model.short_name
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
     environment.filters |= {"fenced": _fenced, "literal": _literal}
     template = (resources.files(__package__) / "model_card.md.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         header=yaml.safe_dump(header, sort_keys=False),
         start=start,
         family=start and (model.base_model or start).rpartition("/")[2],
-        notes=notes,
+        stages=notes.get("stages"),
+        data=notes.get("data"),
         is_merged=len(model.locations) > 1,
         protocol=saved,
         fitted=fitted_threshold(model),
