@@ -106,7 +106,7 @@ class Results:
     def held(self, overwrite: bool | None = None) -> Iterator[None]:
         """Lock the file and check its origin, unless that is done. `local` is then its path.
 
-        With `overwrite`, a file of another origin is accepted, for `write` to replace. It is None
+        With `overwrite`, a file of another origin is accepted, to be replaced. It is None
         for a command that has no such flag.
         """
         if self._held:
@@ -169,12 +169,13 @@ class Results:
 
         `work` is given one host's share of one chunk. A chunk that lacks any result is computed
         whole, so that its batches, and with them its bits, are the same in a resumed run. Errors
-        are final, as they would come again.
+        are final, as they would come again. Results of another origin are set aside and not
+        refused, since a run may resume on other chips.
         """
         keys, missing = list[str](), set[int]()
 
         def begin() -> tuple[list[int], int]:
-            held.enter_context(self.held())
+            held.enter_context(self.held(overwrite=True))
             keys.extend(identify(item).hash() for item in items)
             missing.update(self._missing(keys, retry=False))
             return sorted({place // chunk_size for place in missing}), len(keys) - len(missing)

@@ -103,14 +103,12 @@ def test_stored_judgments_are_reused_only_for_the_same_judge_and_labels(scripted
     rows = judge.judge(traces, 2, out)
     assert len(read_lines(tmp_path / "results.jsonl")) == 3
     assert judge.judge(traces, 2, out) == rows and judge.model.opened == 1
-    for changed, other in {
-        "model": replace(judge, model=FakeModel("b")),
-        "protocol": judge.at_threshold(0.4),
-    }.items():
-        with pytest.raises(InputError, match=f"another {changed}"):
-            other.judge(traces, 2, out)
     relabelled = judge.judge([trace_of("-?+"), *traces[1:]], 2, out)
     assert [len(row["steps"]) for row in relabelled] == [3, 1, 1]
+    for other in (replace(judge, model=FakeModel("b")), judge.at_threshold(0.4)):
+        opened = other.model.opened
+        assert other.judge(traces, 2, out) == rows and other.model.opened == opened + 1
+    assert len(read_lines(tmp_path / "results.jsonl.replaced")) == 3 + 3
 
 
 def shown_by(report, capsys):
