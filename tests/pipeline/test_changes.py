@@ -44,6 +44,7 @@ FIRST_READER = {
     **dict.fromkeys(["mesh", "engine", "wandb", "validation", "teacher", "cases"]),
     **dict.fromkeys(f"{stage}.{key}" for stage in STAGES for key in LAYOUT + WATCHING),
 }
+TOGETHER = {"data.first_error_column": "at", "data.first_step": 0}  # neither is valid alone
 SECTIONS = [
     {"rank": 2},
     {"project": "p"},
@@ -99,7 +100,7 @@ def test_no_stage_is_reused_after_a_key_that_it_reads_has_changed(tmp_path):
         reader = FIRST_READER[key if key in FIRST_READER else key.partition(".")[0]]
         if key.endswith(".epochs"):
             continue  # it counts only where steps is null, which has a test of its own
-        change = {key: another_value(key, present, start, rng)}
+        change = TOGETHER if key in TOGETHER else {key: another_value(key, present, start, rng)}
         stale = from_stage(reader) if reader else []
         for done in dict.fromkeys([reader or ORDER[-1], rng.choice(ORDER)]):
             run = shutil.copytree(tmp_path / done, tmp_path / "run")

@@ -103,11 +103,11 @@ def test_a_lengthened_stage_keeps_its_finished_checkpoint_and_its_best(tmp_path)
     finished = (tmp_path / "sft/checkpoints/100/commit.json").read_text()
     assert count_to(200, tmp_path)["best"]["step"] == 200
     assert steps_in(tmp_path / "sft/checkpoints") == [150, 200]
-    assert steps_in(tmp_path / "sft/best") == [140, 200]
     kept = tmp_path / "superseded/1/sft"
     assert steps_in(kept / "checkpoints") == steps_in(kept / "best") == [100]
     assert (kept / "checkpoints/100/commit.json").read_text() == finished
     assert len(read_lines(kept / "metrics.jsonl")) == 100
+    assert steps_in(tmp_path / "sft/best") == [140, 200]
 
 
 @pytest.mark.parametrize("solutions", [8, 2])
