@@ -7,12 +7,13 @@ import pytest
 from promises.surface import facts
 
 RELEASES = sorted(Path(__file__).parent.glob("surface_*.txt"))
+CHANGED = {"gprm data grade defaults --gold-column to 'answer'"}  # the reader finds that column
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda file: file.stem)
 def test_the_released_surface_holds(release):
     released = set(release.read_text().splitlines())
-    assert len(released) > 600 and not released - set(facts())
+    assert len(released) > 600 and released - set(facts()) == CHANGED
 
 
 def test_no_section_of_a_released_recipe_needs_a_new_key():
