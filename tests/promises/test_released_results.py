@@ -76,9 +76,7 @@ def test_no_reply_of_a_teacher_is_paid_for_again(server):
     # The input has only part of that data set's signature, so it is not named as the source.
     assert {row.pop("source") for row in theirs} == {"OpenMathInstruct-2"}
     gprm(*COMMANDS["solutions"].split(), server.url)
-    # The release named a public data set as their source from one column, which is no longer done.
-    ours = [row | {"source": "OpenMathInstruct-2"} for row in read_lines("data/twins.jsonl")]
-    assert ours == theirs and not server.bodies
+    assert read_lines("data/twins.jsonl") == theirs and not server.bodies
 
 
 def test_the_output_of_another_data_command_is_refused(server):
