@@ -12,7 +12,8 @@ quickstart: .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 QUICK_TESTS := tests/text tests/grade tests/read tests/search tests/data tests/evaluate tests/judge tests/model/test_model.py \
 	tests/generate/test_endpoint.py \
-	tests/pipeline/test_identity.py tests/storage/test_results.py tests/promises/test_surface.py
+	tests/pipeline/test_identity.py tests/storage/test_results.py tests/promises/test_surface.py \
+	tests/usage/test_manual.py
 
 check: lint
 	$(PYTEST) -m "not trained_model" $(QUICK_TESTS)

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Collection
 from typing import Any, Protocol
 
-from gprm_jax.errors import GprmError
 from gprm_jax.generate.generator import Completion, Generator, Request
 from gprm_jax.storage import migrate
 from gprm_jax.storage.files import Path
+from gprm_jax.storage.lines import complete_lines, json_line, lines_at, parsed_lines
 
 
 class Fingerprinted(Protocol):
@@ -31,17 +31,9 @@ class ReplyCache:
         self._path, self._lock = path, threading.Lock()
         self._model = f"{model.fingerprint()} {dtype}"
         self._names = [self._model, *migrate.upgrade_replies(path, model, self._model)]
-        self._offsets: dict[str, int] = {}
-        self._end = 0  # of the last complete line
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "a+b") as file:
-            file.seek(0)
-            for number, line in enumerate((each for each in file if each.endswith(b"\n")), start=1):
-                try:
-                    self._offsets[json.loads(line)["request"]] = self._end
-                except (ValueError, KeyError, TypeError):
-                    raise GprmError(f"{path}, line {number}: not a reply. Delete it.") from None
-                self._end += len(line)
+        self._offsets = {line.row.get("request"): line.offset for line in parsed_lines(path)}
+        self._end = sum(map(len, complete_lines(path)))
 
     def recall(self, request: Request) -> list[Completion]:
         """Return up to `request.n` stored completions of `request`.
@@ -52,9 +44,7 @@ class ReplyCache:
         keys = (_key(request, name) for name in self._names)
         if (offset := next((self._offsets[k] for k in keys if k in self._offsets), None)) is None:
             return []
-        with open(self._path, "rb") as file:
-            file.seek(offset)
-            stored = json.loads(file.readline())
+        stored = json.loads(*lines_at(self._path, [offset]))
         return [
             Completion(text, reason)
             for text, reason in stored["completions"]
@@ -66,7 +56,7 @@ class ReplyCache:
         key = _key(request, self._model)
         texts = [(each.text, each.finish_reason) for each in completions]
         stored = {"request": key, "max_new_tokens": request.max_new_tokens, "completions": texts}
-        line = f"{json.dumps(stored)}\n".encode()
+        line = json_line(stored)
         with self._lock, open(self._path, "ab") as file:
             file.truncate(self._end)  # a kill or a full disk may have left part of a line
             file.write(line)

@@ -21,7 +21,15 @@ from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.read.files.sources import Source
 from gprm_jax.seeds import derive_seed
-from gprm_jax.storage.files import Path, entries, versioned_json, write_text, write_versioned
+from gprm_jax.storage.files import (
+    Path,
+    entries,
+    versioned_json,
+    write_lines,
+    write_text,
+    write_versioned,
+)
+from gprm_jax.storage.lines import json_line
 from gprm_jax.storage.outputs import (
     WHOLE,
     Shard,
@@ -30,7 +38,7 @@ from gprm_jax.storage.outputs import (
     require_output_folder,
     shards_begun,
 )
-from gprm_jax.storage.results import Origin, Result, Results, json_line, origin_hash
+from gprm_jax.storage.results import Origin, Result, Results, origin_hash
 
 log = logging.getLogger(__name__)
 
@@ -244,7 +252,7 @@ class Evaluation:
         if self.official:
             ids = (case.id for case in [*self.cases, *self._originals])
             rows = (official_row(name, entry.predictions.get(name)) for name in ids)
-            write_text(out / "official.jsonl", "".join(map(json_line, rows)))
+            write_lines(out / "official.jsonl", map(json_line, rows))
             result["official"] = str(out / "official.jsonl")
         write_versioned(out / "result.json", result)
         write_text(out / "report.html", report_page(scored, result))

@@ -21,8 +21,9 @@ from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import UNREADABLE, BadRow, read_with_rows
 from gprm_jax.storage.files import Path
+from gprm_jax.storage.lines import parsed_lines
 from gprm_jax.storage.outputs import WHOLE, Shard, is_parquet
-from gprm_jax.storage.results import Identity, Result, Results, read_results
+from gprm_jax.storage.results import Identity, Result, Results
 from gprm_jax.storage.scratch import Spool
 from gprm_jax.text.trace import Trace
 
@@ -122,7 +123,7 @@ def judge_file(
 
 def _write_table(file: TraceFile, out: Output, results: Results, judged: int) -> None:
     """Write every stored judgment to the Parquet file, also those beyond this run's limit."""
-    if sum(1 for _ in read_results(results.local)) > judged:
+    if sum(1 for _ in parsed_lines(results.local)) > judged:
         file = replace(file, limit=None)
     # All shards take their columns' types from the same rows, so that they read as one table.
     rows: Iterable[Row] = Spool(_rows_for_types(file) if out.keep_columns else ())

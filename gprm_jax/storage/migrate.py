@@ -15,7 +15,7 @@ import re
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import count, starmap, takewhile
 from typing import Any
 
@@ -33,6 +33,7 @@ from gprm_jax.storage.files import (
     write_text,
     write_versioned,
 )
+from gprm_jax.storage.lines import json_line, parsed_lines
 from gprm_jax.storage.outputs import has_results, meta_file
 
 log = logging.getLogger(__name__)
@@ -152,12 +153,15 @@ def adopt_results(
         return
     if stored.name == "results.jsonl" and (results := _chunked(stored.parent)):
         hashes = ({"input_hash": key, "origin_hash": stamp} for key in keys)
-        write_lines(lines, (_line(a | b) for a, b in zip(results, hashes, strict=False)))
+        write_lines(lines, (json_line(a | b) for a, b in zip(results, hashes, strict=False)))
     elif (place := _DEFAULT_PLACE.fullmatch(str(stored))) and _has_hashed_weights(origin):
         places = Path(place[1]).glob(f"{place[2]}{'?' * 8}{place[3]}")
         metas = {old: before for old in places if (before := _version_1(meta_file(old)))}
         ours = set(keys)
-        shared = {old: sum(row.get("input_hash") in ours for _, row in _rows(old)) for old in metas}
+        shared = {
+            old: sum(line.row.get("input_hash") in ours for line in parsed_lines(old))
+            for old in metas
+        }
         for old in sorted(metas, key=lambda each: (-shared[each], each)):
             if shared[old] and all(_agreement(metas[old], origin).values()):
                 log.info(f"The results in {old} are copied to {stored}.")
@@ -182,24 +186,10 @@ def _chunked(folder: Path) -> list[Any]:
 def _stamped(lines: Path, stamp: str) -> Iterator[bytes]:
     """Yield a file's lines, with the origin's hash and the cost on those that name their row."""
     costs = (_version_1(lines.parent / "costs.json") or {}).get("cases", {})
-    for text, row in _rows(lines):
+    for _, text, row in parsed_lines(lines):
         if cost := costs.get(row.get("input_hash")):
             row["usage"] = dict(zip(_COST, cost, strict=True))
-        yield _line(row | {"origin_hash": stamp}) if "input_hash" in row else text
-
-
-def _rows(lines: Path) -> Iterator[tuple[bytes, Json]]:
-    """Yield each complete line with its result, which is empty if the line is not one."""
-    with lines.open("rb") as file:
-        for text in (line for line in file if line.endswith(b"\n")):
-            row = {}
-            with suppress(ValueError, TypeError):
-                row = dict(json.loads(text))
-            yield text, row
-
-
-def _line(row: Json) -> bytes:
-    return (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+        yield json_line(row | {"origin_hash": stamp}) if "input_hash" in row else text
 
 
 def _agreement(before: Json, origin: Mapping[str, Any]) -> dict[str, bool | None]:
@@ -258,7 +248,9 @@ def upgrade_replies(path: Path, model: Model, identity: str) -> list[str]:
 
 
 def _reply_line(request: str, limit: int, texts: str) -> bytes:
-    return _line({"request": request, "max_new_tokens": limit, "completions": json.loads(texts)})
+    return json_line(
+        {"request": request, "max_new_tokens": limit, "completions": json.loads(texts)}
+    )
 
 
 def weights_fingerprint(stored: str, model: StoredModel) -> str:

@@ -4,10 +4,10 @@ Each result carries a hash of its item and a hash of its origin, which is all el
 is reused only where both are equal. A result that is not reused is set aside, never deleted.
 """
 
+import hashlib
 import json
 import logging
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,15 @@ from gprm_jax.errors import InputError, Preempted
 from gprm_jax.progress import progress
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage import migrate
-from gprm_jax.storage.files import Path, file_digest, read_versioned, remove, write_versioned
+from gprm_jax.storage.files import (
+    Path,
+    file_digest,
+    read_versioned,
+    remove,
+    write_lines,
+    write_versioned,
+)
+from gprm_jax.storage.lines import append_lines, complete_lines, json_line, lines_at, parsed_lines
 from gprm_jax.storage.mirror import mirrored
 from gprm_jax.storage.outputs import (
     WHOLE,
@@ -30,6 +38,7 @@ from gprm_jax.storage.outputs import (
     replaced_file,
     shards_begun,
 )
+from gprm_jax.storage.scratch import Spool
 
 log = logging.getLogger(__name__)
 
@@ -65,16 +74,6 @@ def resolved(origin: Origin) -> dict[str, Any]:
 def origin_hash(origin: Origin) -> str:
     """Return the hash that every result of `origin` carries."""
     return f"{derive_seed(resolved(origin)):016x}"
-
-
-def json_line(row: Any) -> str:
-    """Return `row` as one line of a JSON Lines file."""
-    return json.dumps(row, ensure_ascii=False) + "\n"
-
-
-def read_results(path: Path) -> Iterator[Result]:
-    """Yield the results in a file, ignoring blank lines and an unfinished last line."""
-    return (result for _, _, result in _parsed_lines(path))
 
 
 class _Line(NamedTuple):
@@ -115,7 +114,7 @@ class Results:
         self._overwrite = overwrite
         with ExitStack() as self._held:
             try:
-                with mirrored(self._stored) as (self.local, self.save_if_due):
+                with mirrored(self._stored) as (self.local, self._upload_if_due):
                     migrate.upgrade_results(self.local, self._origin, self._resolved, self._hash)
                     if not overwrite:
                         self._require_same_origin()
@@ -214,27 +213,23 @@ class Results:
         """
         with self.held():
             self._refuse_other_shards()
-            with _drafting(self.local) as draft:
-                with open(draft, "wb") as file:
-                    for row in rows:
-                        file.write(_encoded(row))
-                        self.save_if_due()
-                old, new = (list(map(hash, _whole_lines(each))) for each in (self.local, draft))
-                recorded, stays = report(len(new)), set(new)
-                is_sample = limit and limit < (self._meta().get("limit") or math.inf)
-                if is_sample and not (self._overwrite or stays.issuperset(old)):
-                    if not stays.issubset(old):
-                        raise InputError(
-                            f"{self.path} was made from more than --limit {limit} rows, and would "
-                            f"lose some. {self._remedy()}"
-                        )
-                    log.info(f"{self.path} already holds these rows and more, and stays as it is.")
-                    return recorded
-                self._set_aside([t for t in _whole_lines(self.local) if hash(t) not in stays])
-                # Both digests are recorded, so that either file is known again after a kill.
-                digests = [file_digest(each) for each in (draft, self.local) if each.exists()]
-                self._record(recorded | {"digests": digests, "limit": limit})
-                os.replace(draft, self.local)
+            lines = Spool(self._saving(map(json_line, rows)))
+            recorded, new = report(len(lines)), set(map(hash, lines))
+            old = set(map(hash, complete_lines(self.local)))
+            is_sample = limit and limit < (self._meta().get("limit") or math.inf)
+            if is_sample and not (self._overwrite or old <= new):
+                if not new <= old:
+                    raise InputError(
+                        f"{self.path} was made from more than --limit {limit} rows, and would "
+                        f"lose some. {self._remedy()}"
+                    )
+                log.info(f"{self.path} already holds these rows and more, and stays as it is.")
+                return recorded
+            self._set_aside([text for text in complete_lines(self.local) if hash(text) not in new])
+            # Both digests are recorded, so that either file is known again after a kill.
+            digests = [_digest(lines), _digest(complete_lines(self.local))]
+            self._record(recorded | {"digests": digests, "limit": limit})
+            write_lines(self.local, lines)
         return recorded
 
     def of(
@@ -242,11 +237,9 @@ class Results:
     ) -> Iterator[tuple[T, Result]]:
         """Yield each of `items` that has a result, with that result. The file must be held."""
         take = _taker(self._lines())
-        with open(self.local, "rb") as file:
-            for item in items:
-                if line := take(identify(item).hash()):
-                    file.seek(line.offset)
-                    yield item, json.loads(file.readline())
+        for item in items:
+            if line := take(identify(item).hash()):
+                yield item, json.loads(*self._texts([line]))
 
     def _require_same_origin(self) -> None:
         """Raise InputError if the output holds anything but this origin's results."""
@@ -298,9 +291,9 @@ class Results:
         copied = _taker([line for line in self._lines() if not line.has_failed])
         for shard in self._gathered:
             self._record(self._meta())
-            self._set_aside(list(_whole_lines(replaced_file(shard.local))))
+            self._set_aside(list(complete_lines(replaced_file(shard.local))))
             new = (line for line in shard._lines() if not (line.key and copied(line.key)))
-            _extend(self.local, shard._texts(new))
+            append_lines(self.local, shard._texts(new))
             log.info(f"The results in {shard.path} move into {self.path}.")
 
     def _remove(self) -> None:
@@ -315,7 +308,7 @@ class Results:
                 "error" in row and not row.get("no_verdict"),
                 hash(text),
             )
-            for offset, text, row in _parsed_lines(self.local)
+            for offset, text, row in parsed_lines(self.local)
         ]
 
     def _missing(self, keys: Sequence[str], retry: bool) -> set[int]:
@@ -327,19 +320,27 @@ class Results:
         missing = {place for place, line in found if not line or (retry and line.has_failed)}
         if lines:
             log.info(f"{self.path} already holds {len(keys) - len(missing)} results.")
-        _extend(self.local, [])
+        append_lines(self.local, [])
         return missing
 
     def _append(
         self, made: Iterable[tuple[Result, int]], keys: Sequence[str], done: int, title: str
     ) -> None:
         """Write each result as it comes, with the hashes of the item at its place."""
-        with open(self.local, "ab") as file, progress(title, len(keys), done) as show:
+
+        def lines() -> Iterator[bytes]:
             for count, (result, place) in enumerate(made, start=done + 1):
-                file.write(_encoded(result | {INPUT_HASH: keys[place], ORIGIN_HASH: self._hash}))
-                file.flush()
-                self.save_if_due()
+                yield json_line(result | {INPUT_HASH: keys[place], ORIGIN_HASH: self._hash})
                 show(count, "")
+
+        with progress(title, len(keys), done) as show:
+            append_lines(self.local, self._saving(lines()))
+
+    def _saving(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield `lines`, and after each one upload a bucket's files if that is due."""
+        for line in lines:
+            yield line
+            self._upload_if_due()
 
     def _put_in_order(self, keys: Sequence[str], is_sample: bool) -> None:
         """Rewrite the file in the order of `keys`, and set aside the lines of no item."""
@@ -353,34 +354,26 @@ class Results:
             stays = {line.text_hash for line in wanted}
             spare = (line for line in lines if not (line.has_failed or line.text_hash in stays))
             self._set_aside(list(self._texts(spare)))
-            self._replace(self._texts(wanted))
+            write_lines(self.local, self._texts(wanted))
 
     def _update(self, items: Iterable[T], fields: Callable[[T | None, Result], Result]) -> None:
         def lines() -> Iterator[tuple[bytes, bool]]:
             remaining = iter(items)  # the results after a sample's have no item
-            for _, text, result in _parsed_lines(self.local):
+            for _, text, result in parsed_lines(self.local):
                 new = result | fields(next(remaining, None), result)
-                yield (text, False) if new == result else (_encoded(new), True)
+                yield (text, False) if new == result else (json_line(new), True)
 
         if any(is_changed for _, is_changed in lines()):
-            self._replace(text for text, _ in lines())
+            write_lines(self.local, (text for text, _ in lines()))
 
     def _set_aside(self, texts: Sequence[bytes]) -> None:
         if texts:
-            _extend(replaced_file(self.local), texts)
+            append_lines(replaced_file(self.local), texts)
             aside = replaced_file(self._stored)
             log.info(f"{len(texts)} results that were replaced or fit no row are now in {aside}.")
 
-    def _replace(self, texts: Iterable[bytes]) -> None:
-        with _drafting(self.local) as draft:
-            _extend(draft, texts)
-            os.replace(draft, self.local)
-
     def _texts(self, lines: Iterable[_Line]) -> Iterator[bytes]:
-        with open(self.local, "rb") as file:
-            for line in lines:
-                file.seek(line.offset)
-                yield file.readline()
+        return lines_at(self.local, (line.offset for line in lines))
 
 
 class _First:
@@ -390,7 +383,7 @@ class _First:
         self._results, self._count = results, count
 
     def __iter__(self) -> Iterator[Result]:
-        for result in islice(read_results(self._results.local), self._count):
+        for _, _, result in islice(parsed_lines(self._results.local), self._count):
             yield {key: each for key, each in result.items() if key not in _HASHES}
 
 
@@ -403,46 +396,8 @@ def _taker(lines: Sequence[_Line]) -> Callable[[str], _Line | None]:
     return lambda key: by_key[key].pop() if by_key.get(key) else None
 
 
-@contextmanager
-def _drafting(path: Path) -> Iterator[Path]:
-    """Yield the path of an empty draft of `path`, which is removed unless it is moved."""
-    draft = path.parent / f".{path.name}.partial"
-    draft.write_bytes(b"")
-    try:
-        yield draft
-    finally:
-        remove(draft)
-
-
-def _extend(path: Path, texts: Iterable[bytes]) -> None:
-    """Write `texts` after a file's last complete line, and see that they reach the disk."""
-    with open(path, "ab") as file:
-        file.truncate(sum(map(len, _whole_lines(path))))
-        file.writelines(texts)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _encoded(row: Any) -> bytes:
-    """Return a row's line in UTF-8, in which a lone surrogate becomes its JSON escape."""
-    return json_line(row).encode(errors="backslashreplace")
-
-
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    """Yield a file's complete lines, without a last line that a killed job left unfinished."""
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n"))
-
-
-def _parsed_lines(path: Path) -> Iterator[tuple[int, bytes, Result]]:
-    """Yield the offset, the text and the result of each complete line that is not blank."""
-    offset = 0
-    for number, line in enumerate(_whole_lines(path), start=1):
-        if line.strip():
-            try:
-                result = dict(json.loads(line))
-            except (ValueError, TypeError):
-                raise InputError(f"{path}, line {number}: not a result.") from None
-            yield offset, line, result
-        offset += len(line)
+def _digest(lines: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(line)
+    return digest.hexdigest()
