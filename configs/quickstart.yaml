@@ -22,7 +22,7 @@ protocol:
 engine: {slots: 128, cache_tokens: 32768, prefill_tokens: 2048, page_size: 16}
 
 data:
-  arithmetic: {train: 24000, validation: 200, test: 1000}
+  arithmetic: {train: 24000, validation: 200, test: 1000, answers: true}
 
 sft:
   steps: 3000

@@ -4,7 +4,7 @@ extends: quickstart
 from_scratch: {hidden_size: 32, intermediate_size: 64, num_hidden_layers: 2}
 engine: {slots: 16, cache_tokens: 4096, prefill_tokens: 256}
 data:
-  arithmetic: {train: 400, validation: 8, test: 16}
+  arithmetic: {train: 400, validation: 8, test: 16, answers: false}
 sft:
   steps: 100
   batch_size: 4

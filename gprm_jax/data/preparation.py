@@ -44,6 +44,12 @@ class ArithmeticSettings(Settings):
     validation: int = Field(ge=0, le=100_000)
     test: int = Field(ge=0, le=100_000)
     analyses: arithmetic.Style = "gprm"
+    answers: bool = False
+
+    def traces(self, split: str, seed: int) -> Iterator[Trace]:
+        """Generate one split."""
+        count = getattr(self, split)
+        return arithmetic.generate(split, count, seed, self.analyses, answers=self.answers)
 
 
 class InjectionSettings(Settings):
@@ -68,7 +74,8 @@ class DataSettings(ReadingSettings, Mixture):
     # Has rules inject errors into `train`, which is GSM8K, and holds out this many solutions.
     inject: InjectionSettings | None = None
     solutions_per_problem: PositiveInt = 2  # how many solutions the rules make of each problem
-    # Without `train`, this many generated word problems, with `gprm` or `r-prm` analyses.
+    # Without `train`, this many generated word problems, with `gprm` or `r-prm` analyses. With
+    # `answers`, their solutions end by stating a final answer.
     arithmetic: ArithmeticSettings | None = None
 
     def sources(self) -> dict[str, Source]:
@@ -141,7 +148,7 @@ def _prepare(
         if key in sources:
             yield from read(key, overlap.without(partial(view, key=key)), funnel)
         elif generated := settings.arithmetic:
-            for trace in arithmetic.generate("train", generated.train, seed, generated.analyses):
+            for trace in generated.traces("train", seed):
                 funnel.rows_in += 1
                 note_row()
                 yield trace
@@ -198,9 +205,8 @@ def _held_out(
     if getattr(settings, split):
         return read(split)
     if not settings.train:
-        sizes = settings.arithmetic
-        assert sizes
-        return arithmetic.generate(split, getattr(sizes, split), 0, sizes.analyses)
+        assert settings.arithmetic
+        return settings.arithmetic.traces(split, seed=0)
     if settings.inject:
         traces = read("train", partial(with_and_without_error, seed=0))
         pairs = zip(traces, traces, strict=True)

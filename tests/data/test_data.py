@@ -2,6 +2,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import tensorflow_datasets as tfds
@@ -13,6 +14,7 @@ from gprm_jax.data.mining.rollouts import sample_groups
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Funnel
 from gprm_jax.data.synthetic import arithmetic
+from gprm_jax.grade.answers import final_answer
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.read.datasets import (
     Dataset,
@@ -24,6 +26,7 @@ from gprm_jax.read.datasets import (
 )
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import BadRow, read_rows, read_traces
+from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path
 from gprm_jax.storage.results import Results
 from gprm_jax.text.trace import is_scorable
@@ -58,6 +61,16 @@ def test_generated_labels_follow_from_the_text_alone(split):
         assert split == "train" or len(errors) <= 1
         kinds.update(errors or ["none"])
     assert len(kinds) == 5 and min(kinds.values()) > 300
+
+
+def test_the_quickstarts_solutions_state_their_result_as_the_answer_and_smokes_do_not():
+    stating, plain = (load_recipe(name).data.arithmetic for name in ("quickstart", "smoke"))
+    for one, other in zip(stating.traces("test", 0), plain.traces("test", 0), strict=False):
+        assert final_answer("\n".join(one.steps)) == other.steps[-1].split()[-2]
+        assert one.steps[-1].startswith(other.steps[-1]) and one.labels == other.labels
+        assert final_answer("\n".join(other.steps)) is None
+    trained_on = islice(stating.traces("train", 0), 40)
+    assert sum(final_answer(trace.steps[-1]) is None for trace in trained_on) == 10
 
 
 def test_no_seed_trains_on_a_held_out_problem():

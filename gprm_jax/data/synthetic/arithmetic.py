@@ -46,11 +46,17 @@ def split_of(problem: str) -> str:
 
 
 def generate(
-    split: str, count: int, seed: int, style: Style = "gprm", any_errors: bool = False
+    split: str,
+    count: int,
+    seed: int,
+    style: Style = "gprm",
+    any_errors: bool = False,
+    answers: bool = False,
 ) -> Iterator[Trace]:
     """Yield `count` traces of distinct problems, with analyses in the style of GPRM or R-PRM.
 
     With `any_errors`, a held-out split's solutions have any number of errors, as training's do.
+    With `answers`, a solution's last step ends by stating its result as the final answer.
     """
     rng = random.Random(f"{split} {seed}")
     seen: set[str] = set()
@@ -62,7 +68,9 @@ def generate(
         # A problem is skipped if no attempt at these errors keeps its numbers within range.
         attempts = (_solution(rng, truth, errors) for _ in range(10))
         if steps := next(filter(None, attempts), None):
-            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, errors, style)
+            # Some training solutions state none, so that the judge can read such solutions too.
+            states = answers and (split != "train" or len(seen) % 4 > 0)
+            yield _trace(f"{split}-{len(seen)}", problem, truth, steps, errors, style, states)
             seen.add(problem)
 
 
@@ -132,6 +140,7 @@ def _trace(
     steps: list[_Step],
     errors: list[str | None],
     style: Style,
+    states_answer: bool,
 ) -> Trace:
     analyses, labels = [], []
     for index, (true, step) in enumerate(zip(truth, steps, strict=True)):
@@ -161,6 +170,8 @@ def _trace(
         f"{day}: {s.start} {s.sign} {s.amount} = {s.result} {s.thing}"
         for day, s in zip(_DAYS, steps, strict=False)
     ]
+    if states_answer:
+        texts[-1] += f". Answer: {steps[-1].result}"
     notes: dict[str, Any] = {"source": "arithmetic", "labelled_by": "rules", "analysed_by": "rules"}
     kind = ", ".join(filter(None, errors)) or None
     return Trace(
