@@ -17,7 +17,15 @@ from gprm_jax.judge.protocol.protocol import Protocol
 COMMANDS = {
     "judge": ["judge", "in.jsonl", "--out", "out/results.jsonl"],
     "eval": ["eval", "traces", "--data", "in.jsonl", "--out", "out"],
-    "search": ["search", "best-of-n", "in.jsonl", "--out", "out/results.jsonl"],
+    "search": [
+        "search",
+        "best-of-n",
+        "in.jsonl",
+        "--steps-column",
+        "steps",
+        "--out",
+        "out/a.jsonl",
+    ],
 }
 SETTINGS = {
     "judge": [["--stop-at-error"], ["--thoughts", "drop"]],
