@@ -65,13 +65,13 @@ def test_sampled_log_probabilities_equal_teacher_forced_ones(engine, reference, 
 
 
 def test_a_sequence_may_fill_the_whole_cache_and_no_more(tiny, reference):
-    engine, request = engine_of(tiny, cache_tokens=64), ask("abc" * 9, n=3, seed=1)
-    room = 64 - len(tiny.tokenizer.prompt_ids(request.messages, False))
+    engine, request = engine_of(tiny, cache_tokens=128), ask("abc" * 9, n=3, seed=1)
+    room = 128 - len(tiny.tokenizer.prompt_ids(request.messages, False))
     [reply] = complete(engine, [replace(request, max_new_tokens=room)])
     longest = max(reply, key=lambda answer: len(answer.ids))
     every = teacher_forced(reference, tiny.tokenizer, request, longest.ids, 1)
     np.testing.assert_allclose(longest.logprobs, every[range(room), longest.ids], atol=2e-5)
-    with pytest.raises(InputError, match="exceed the 64"):
+    with pytest.raises(InputError, match="exceed the 128"):
         engine.submit(replace(request, max_new_tokens=room + 1))
 
 
@@ -218,8 +218,8 @@ def test_the_distribution_equals_that_of_transformers(temperature, top_k, top_p)
 
 
 def test_sequences_take_pages_as_they_grow_and_survive_losing_them(tiny, engine, monkeypatch):
-    requests = [ask(f"q{seed}", n=2, seed=seed, max_new_tokens=200) for seed in range(3)]
-    small, preempted, preempt = engine_of(tiny, cache_tokens=256), [], Scheduler._preempt
+    requests = [ask(f"q{seed}", n=2, seed=seed, max_new_tokens=100) for seed in range(3)]
+    small, preempted, preempt = engine_of(tiny, cache_tokens=128), [], Scheduler._preempt
     expected = complete(engine, requests)
     monkeypatch.setattr(Scheduler, "_preempt", lambda *a: preempted.append(1) or preempt(*a))
     found = complete(small, requests)

@@ -2,7 +2,6 @@
 
 import runpy
 
-import jax
 import pytest
 from support import ROOT
 
@@ -13,6 +12,5 @@ SCRIPTS = [file for file in sorted(FOLDER.rglob("*.py")) if "from gprm_jax" in f
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_a_benchmark_can_be_imported(script, monkeypatch):
-    jax.devices()
     monkeypatch.syspath_prepend(script.parent)
     assert runpy.run_path(str(script))["__doc__"]

@@ -35,10 +35,10 @@ def declare(config: ModelConfig) -> Declaration:
 
 
 def _declare_layer(config: ModelConfig) -> Declaration:
-    norms, blocks = {}, Declaration({})
+    norms = blocks = Declaration({})
     for norm, name, kind in layer_blocks(config):
-        norms |= RMSNorm.specs(norm, config.hidden_size)
+        norms += Declaration(RMSNorm.specs(norm, config.hidden_size))
         blocks += kind.declare(config).named(name)
     # Exports list tensors in this order, in which the norms inside the blocks come last.
     inside = sorted(blocks.weights.items(), key=lambda item: item[0].endswith("norm.weight"))
-    return replace(blocks, weights=norms | dict(inside))
+    return norms + replace(blocks, weights=dict(inside))

@@ -1,9 +1,9 @@
 """Running `gprm doctor`'s checks in turn, and reporting them with private details removed."""
 
+import logging
 import os
 import platform
 import re
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -17,6 +17,8 @@ from gprm_jax.console import output, printable
 from gprm_jax.errors import GprmError, explain, summarise
 from gprm_jax.pipeline.doctor import machine, programs
 from gprm_jax.pipeline.doctor.checkup import Checkup, Finding
+
+log = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 
@@ -130,8 +132,8 @@ def run_check(check: Check, checkup: Checkup) -> Result:
             if is_alone or (isinstance(error, GprmError) and error.all_hosts_know):
                 raise
             reason = f"On host {jax.process_index()}: {explain(error) or summarise(error)}"
-            # Print it here: the other hosts may be blocked in a collective and never receive it.
-            print(printable(_redact(reason, checkup)), file=sys.stderr, flush=True)
+            # Log it here: the other hosts may be blocked in a collective and never receive it.
+            log.error(_redact(reason, checkup))
             raise GprmError(reason) from None
 
     started = time.perf_counter()

@@ -87,22 +87,17 @@ class Training:
     def grpo(self, start: StoredModel, steps: Sequence[Record], out: Path) -> Summary:
         """Run GRPO on the labelled `steps`, starting from the model `start`."""
         self._start_folder(start, "GRPO", out)
-        objective = self.grpo_objective(start)
+        settings, learner = self.recipe.grpo, self._learner("grpo", start)
+        assert settings
+        sizes = self._engine_sizes("rollout", learner, settings.rollouts_per_step)
+        task = JudgeTask(self.protocol, start.tokenizer, self.reward or REWARDS[settings.reward])
+        objective = Grpo(learner, task, start.tokenizer, settings, sizes, self.recipe.seed)
         label = self.recipe.label(self.protocol)
         traces = (record.trace for record in self.validation if has_label(record.trace, label))
         labelled = (Record(t, step) for t in traces for step in self.protocol.asked_about(t))
-        held_out = hosts.own_share(list(islice(labelled, objective.settings.validation_size)))
+        held_out = hosts.own_share(list(islice(labelled, settings.validation_size)))
         validate = partial(objective.validate, held_out)
-        return self._train("GRPO", objective, steps, validate, out, objective.engine_sizes)
-
-    def grpo_objective(self, start: StoredModel) -> Grpo:
-        """Load `start` for training, size its rollout engine, and return the GRPO objective."""
-        settings, seed = self.recipe.grpo, self.recipe.seed
-        assert settings
-        learner = self._learner("grpo", start)
-        sizes = self._engine_sizes("rollout", learner, settings.rollouts_per_step)
-        task = JudgeTask(self.protocol, start.tokenizer, self.reward or REWARDS[settings.reward])
-        return Grpo(learner, task, start.tokenizer, settings, sizes, seed)
+        return self._train("GRPO", objective, steps, validate, out, sizes)
 
     def _train(
         self,
