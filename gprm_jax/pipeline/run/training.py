@@ -14,7 +14,7 @@ from gprm_jax.data.preparation import has_label
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Chips, Sizes
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.saved import THRESHOLD_FILE, protocol_files
+from gprm_jax.judge.saved import protocol_files
 from gprm_jax.model.io.export import save_weights, start_model_folder
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.weights import random_weights, weight_specs
@@ -172,8 +172,7 @@ class Training:
         """Make a stage's folder a model folder, so that each of its checkpoints can be loaded."""
         recipe, base = self.recipe, self.base
         assets = base.assets() | protocol_files(self.protocol)
-        for about_the_base in ("README.md", THRESHOLD_FILE):
-            assets.pop(about_the_base, None)
+        assets.pop("README.md", None)  # it is about the base
         declared = base.hf_config.get("dtype") or base.hf_config.get("torch_dtype")
         notes: dict[str, Any] = {
             "export_dtype": "bfloat16" if declared == "bfloat16" else "float32",
