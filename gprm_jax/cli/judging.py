@@ -1,13 +1,13 @@
 """The `gprm judge` command, which judges a file of solutions."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gprm_jax.cli import options
 from gprm_jax.cli.reading import SOURCE_HELP, Reading, columns_of, with_reading_flags
-from gprm_jax.console import printable
+from gprm_jax.console import output, printable
 from gprm_jax.errors import InputError
 
 app = typer.Typer()
@@ -98,14 +98,26 @@ def judge(
         return options.finish({"prompt": prompt}, as_json, lambda _: print(printable(prompt)))
     if dry_run or not out:
         rows.require_a_trace()
-        return options.finish(job.estimate(rows, chosen()), as_json, job.show_estimate)
-    output = Output(as_path(out), combine, keep_columns, bool(source.columns.solutions))
+        return options.finish(job.estimate(rows, chosen()), as_json, _show_estimate)
+    written = Output(as_path(out), combine, keep_columns, bool(source.columns.solutions))
     rows.require_a_trace()  # a useless file is refused before a model is fetched
     if distributed:
-        result = job.judge_on_all_hosts(rows, output, chosen(), stop_at_error)
+        result = job.judge_on_all_hosts(rows, written, chosen(), stop_at_error)
     else:
-        result = (judged := job.judge_file(rows, output, chosen(), stop_at_error)).summary()
+        result = (judged := job.judge_file(rows, written, chosen(), stop_at_error)).summary()
         if show:
-            job.show_judgments(rows, judged)
+            for judgment in judged.judgments(rows):
+                output().print(judgment, "")
     options.finish(result, as_json)
     options.exit_if_any_failed(result, f"of {result['traces']} rows could not be judged.")
+
+
+def _show_estimate(result: dict[str, Any]) -> None:
+    print(
+        "{traces:,} solutions have {steps:,} steps, and {unreadable:,} rows cannot be read.\n"
+        "Judging every step takes about {calls:,} calls, {prompt_tokens:,} prompt tokens and "
+        "{completion_tokens:,} completion tokens.\n"
+        "If every analysis reaches max_new_tokens, the last is {most_completion_tokens:,}.".format(
+            **result
+        )
+    )

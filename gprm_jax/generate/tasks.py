@@ -26,6 +26,7 @@ from gprm_jax.generate.generator import Completion, Generator, Request, TooLong,
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Run(NamedTuple):
@@ -43,7 +44,7 @@ class Run(NamedTuple):
 # A task yields requests and is sent their completions in the same order, or it yields a `Run`.
 Task = abc.Generator[list[Request] | Run, list[list[Completion]], T]
 
-# Results are yielded in order, so they pile up in memory behind a slow task. This bounds the tasks
+# Results that are yielded in order pile up in memory behind a slow task. This bounds the tasks
 # that are started but not yet yielded, as a multiple of the generator's concurrency.
 _BACKLOG = 8
 
@@ -73,14 +74,19 @@ class Subtask(Generic[T]):
 
 def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generator[T]:
     """Interleave `tasks`, starting them lazily, and yield their results in input order."""
-    with closing(finished_tasks(generator, tasks)) as finished:
-        yield from (each.result() for each in finished)
+    with closing(finished_tasks(generator, tasks, lambda task: task, in_order=True)) as finished:
+        yield from (each.result() for _, each in finished)
 
 
-def finished_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generator[Subtask[T]]:
-    """Run `tasks` as `run_tasks` does, and yield each with its result and its usage."""
-    pending, runner = iter(tasks), Runner(generator)
-    started: deque[Subtask[T]] = deque()
+def finished_tasks(
+    generator: Generator,
+    items: abc.Iterable[Item],
+    task_for: abc.Callable[[Item], Task[T]],
+    in_order: bool = False,
+) -> abc.Generator[tuple[Item, Subtask[T]]]:
+    """Interleave a task for each item, and yield each item with its task as soon as that ends."""
+    pending, runner = ((item, task_for(item)) for item in items), Runner(generator)
+    started: deque[tuple[Item, Subtask[T]]] = deque()
     try:
         while True:
             has_room = (
@@ -89,10 +95,12 @@ def finished_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Ge
             )
             if runner.ready:
                 runner.advance(runner.ready.popleft())
-            elif started and started[0].is_done:
-                yield started.popleft()
-            elif has_room and (task := next(pending, None)) is not None:
-                started.append(runner.start(task))
+            elif runner.unfinished < len(started) and (started[0][1].is_done or not in_order):
+                place = next(n for n, (_, task) in enumerate(started) if task.is_done)
+                yield started[place]
+                del started[place]
+            elif has_room and (due := next(pending, None)):
+                started.append((due[0], runner.start(due[1])))
             elif runner.resting:
                 runner.advance(runner.resting.popleft())
             elif runner.owners:

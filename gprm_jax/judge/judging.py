@@ -16,6 +16,7 @@ from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.judge.scoring import EndpointFailed, NoVerdict
 from gprm_jax.model.tokenizer import Message
+from gprm_jax.storage.results import Identity
 from gprm_jax.text.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -146,3 +147,8 @@ class Judging(ABC):
             return (yield from self.solution(trace, stop_at_error))
         except (InputError, EndpointFailed) as error:
             return Judgment(id=name, error=str(error), no_verdict=isinstance(error, NoVerdict))
+
+
+def identity_of(name: str, trace: Trace | None) -> Identity:
+    """Return all of a row that its judgment depends on. A row that cannot be read has no trace."""
+    return Identity(name, trace and [trace.problem, trace.steps])

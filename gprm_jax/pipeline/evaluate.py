@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks import open_benchmark
@@ -201,12 +201,12 @@ class Evaluation:
         opened = cache(lambda: choice.judging("file", results.local))
         remove_reports = cache(lambda: self._remove_reports(entry.folder))
 
-        def work(cases: Iterable[Case]) -> Iterator[Result]:
+        def work(cases: Iterable[Case]) -> Iterator[tuple[Case, Result]]:
             judging = opened()
-            tasks = (self.benchmark.judge(judging, case, self._every_step) for case in cases)
-            for done in finished_tasks(judging.generator, tasks):
+            judge = partial(self.benchmark.judge, judging, every_step=self._every_step)
+            for case, done in finished_tasks(judging.generator, cases, judge):
                 remove_reports()
-                yield done.result() | {"usage": done.usage.cost._asdict()}
+                yield case, done.result() | {"usage": done.usage.cost._asdict()}
 
         rows: dict[str, list[Result]] = {}
         for file, cases in ((_JUDGMENTS, self.cases), (_ORIGINALS, self._originals)):

@@ -4,25 +4,26 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby, islice, tee
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 from gprm_jax import hosts
-from gprm_jax.console import output
 from gprm_jax.data.stats import Funnel
 from gprm_jax.data.teacher.estimate import ANALYSIS_TOKENS
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import Usage
+from gprm_jax.generate.tasks import Task, finished_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
+from gprm_jax.judge.judging import identity_of
 from gprm_jax.judge.judgment import Judgment
-from gprm_jax.pipeline.judge_output import Item, Output
+from gprm_jax.pipeline.judge_output import Item, Output, require_our_table
 from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import UNREADABLE, BadRow, read_with_rows
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.lines import parsed_lines
-from gprm_jax.storage.outputs import WHOLE, Shard, is_parquet
+from gprm_jax.storage.outputs import WHOLE, Shard, first_begun, is_parquet
 from gprm_jax.storage.results import Identity, Result, Results
 from gprm_jax.storage.scratch import Spool
 from gprm_jax.text.trace import Trace
@@ -77,6 +78,11 @@ class Judged(NamedTuple):
     health: Health
     usage: Usage
 
+    def judgments(self, file: TraceFile) -> Iterator[Judgment]:
+        """Yield each judgment together with the solution in `file` that it judges."""
+        for (row, _), result in zip(file, self.results, strict=True):
+            yield Judgment.from_dict(result, row if isinstance(row, Trace) else None)
+
     def summary(self) -> dict[str, Any]:
         """Return the result of the command."""
         return {"out": str(self.path), **self.health.summary(), "usage": self.usage.cost._asdict()}
@@ -86,26 +92,30 @@ def judge_file(
     file: TraceFile, out: Output, choice: JudgeChoice, stop_at_error: bool = False
 ) -> Judged:
     """Write a judgment of each row to `out`, resuming earlier work."""
-    file.source.refuse_as_output(own := file.shard.file(out.path))
-    origin = {"input": file.source, **choice.origin(own), "stop_at_error": stop_at_error}
+    file.source.refuse_as_output(file.shard.file(out.path))
+    judge = choice.origin(first_begun(out.path, file.shard))
+    origin = {"input": file.source, **judge, "stop_at_error": stop_at_error}
     results, usage = Results(out.path, origin, file.shard), Usage()
 
-    def work(items: Iterable[Item]) -> Iterator[Result]:
+    def work(items: Iterable[Item]) -> Iterator[tuple[Item, Result]]:
         nonlocal usage
         is_one_solution = len(list(islice(file, 2))) == 1
         judging = choice.judging("interactive" if is_one_solution else "file", results.local)
-        usage, (in_order, ahead) = judging.generator.usage, tee(items)
-        traces = (row for row, _ in ahead if isinstance(row, Trace))
-        judgments = judging.stream(traces, stop_at_error)
-        for item in in_order:
-            row = item[0]
-            judgment = next(judgments) if isinstance(row, Trace) else Judgment(**vars(row))
-            if judgment.error:
+        usage = judging.generator.usage
+
+        def judged(item: Item) -> Task[Judgment]:
+            if isinstance(row := item[0], BadRow):
+                return Judgment(**vars(row))
+            return (yield from judging.row(row, stop_at_error))
+
+        for item, task in finished_tasks(judging.generator, items, judged):
+            if (judgment := task.result()).error:
                 log.error(f"Row {judgment.id} was not judged: {judgment.error}")
             result = judgment.to_dict()
-            yield result | out.line_fields(item, result)
+            yield item, result | out.line_fields(item, result)
 
     with results.held():
+        require_our_table(results.path)
         is_sample = file.limit is not None
         judged = results.fill(
             file, work, _identity, title="Judging", is_sample=is_sample, fields=out.line_fields
@@ -157,7 +167,7 @@ def judge_on_all_hosts(
 
 def _identity(item: Item) -> Identity:
     row, _ = item
-    return Identity(row.id, [row.problem, row.steps] if isinstance(row, Trace) else None)
+    return identity_of(row.id, row if isinstance(row, Trace) else None)
 
 
 def estimate(file: TraceFile, choice: JudgeChoice) -> dict[str, int]:
@@ -172,22 +182,3 @@ def estimate(file: TraceFile, choice: JudgeChoice) -> dict[str, int]:
         likely.add(choice.estimate(trace, ANALYSIS_TOKENS))
         most.add(choice.estimate(trace, choice.protocol.max_new_tokens))
     return counts | likely.cost._asdict() | {"most_completion_tokens": most.completion_tokens}
-
-
-def show_estimate(result: dict[str, Any]) -> None:
-    """Print the result of `estimate`."""
-    print(
-        "{traces:,} solutions have {steps:,} steps, and {unreadable:,} rows cannot be read.\n"
-        "Judging every step takes about {calls:,} calls, {prompt_tokens:,} prompt tokens and "
-        "{completion_tokens:,} completion tokens.\n"
-        "If every analysis reaches max_new_tokens, the last is {most_completion_tokens:,}.".format(
-            **result
-        )
-    )
-
-
-def show_judgments(file: TraceFile, judged: Judged) -> None:
-    """Print each judgment together with the solution that it judges."""
-    console = output()
-    for (row, _), result in zip(file, judged.results, strict=True):
-        console.print(Judgment.from_dict(result, row if isinstance(row, Trace) else None), "")

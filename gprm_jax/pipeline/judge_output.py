@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, combined
 from gprm_jax.read.files.row import Row
 from gprm_jax.read.files.sources import Source
@@ -74,6 +75,12 @@ class Output:
         if self._keeps_index and isinstance(trace, Trace):
             return {_SOLUTION_INDEX: int(trace.id.rpartition("-")[2])} | _columns_of(row)
         return _columns_of(row) if self.keep_columns else {}
+
+
+def require_our_table(path: Path) -> None:
+    """Raise InputError if a Parquet output has been replaced by something else."""
+    if is_parquet(path) and path.exists() and INPUT_HASH not in stored_types([path]):
+        raise InputError(f"{path} is not the table that was written. Choose another --out.")
 
 
 def _columns_of(row: Row) -> dict[str, Any]:

@@ -128,7 +128,7 @@ class Search:
         with Grader(self.grading.seconds) as self._grader:
             mine = list(shard.share(problems))
             if not (out or self.judge or self.policy):
-                return about | accuracy.summarise(self._work(mine), combine)
+                return about | accuracy.summarise((row for _, row in self._work(mine)), combine)
             origin = self._origin(every, out and shard.file(out))
             results = self._results = self._open_results(name, origin, out, shard)
             rows = results.fill(
@@ -180,7 +180,7 @@ class Search:
         generator = self.policy.open(self._purpose, record)
         return Policy(generator, self.policy_settings, self.policy.added_tokens)
 
-    def _work(self, problems: Iterable[Problem]) -> Iterator[Result]:
+    def _work(self, problems: Iterable[Problem]) -> Iterator[tuple[Problem, Result]]:
         """Yield a result row for each problem, searching a batch of one set at a time."""
         for _, one_set in groupby(problems, lambda problem: problem.set):
             while batch := list(islice(one_set, _PROBLEMS_AT_ONCE)):
@@ -188,7 +188,7 @@ class Search:
                 rows = self._search(batch, tokens)
                 # The whole batch's token counts go on one row, if possible one that is not retried.
                 next((row for row in rows if "error" not in row), rows[0])["tokens"] = dict(+tokens)
-                yield from rows
+                yield from zip(batch, rows, strict=True)
 
     def _search(self, problems: Sequence[Problem], tokens: Counter[str]) -> list[Result]:
         """Return the result rows of one batch, and add the tokens that it used to `tokens`."""

@@ -29,6 +29,13 @@ def complete_lines(path: Path) -> Iterator[bytes]:
             yield from (line for line in file if line.endswith(b"\n"))
 
 
+def all_lines(path: Path) -> Iterator[bytes]:
+    """Yield the lines of a file that was written whole, each with its line end."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (line.removesuffix(b"\n") + b"\n" for line in file)
+
+
 def parsed_lines(path: Path) -> Iterator[Line]:
     """Yield each complete line that is not blank, or raise InputError at one that is no object."""
     offset = 0

@@ -53,7 +53,15 @@ def shards_begun(out: Path) -> list[Shard]:
     for entry in entries(out.parent):
         if parts := re.match(rf"\.?{re.escape(out.stem)}-(\d{{5}})-of-(\d{{5}})", entry.name):
             found.append(Shard(int(parts[1]), int(parts[2])))
-    return [shard for shard in dict.fromkeys(found) if lines_file(shard.file(out)).exists()]
+    # Without metadata it is the user's own file: data sets name their parts in the same way.
+    files = {shard: lines_file(shard.file(out)) for shard in found}
+    return [shard for shard, file in files.items() if file.exists() and meta_file(file).exists()]
+
+
+def first_begun(out: Path, shard: Shard) -> Path:
+    """Return the output whose recorded context this job keeps: its own, or else another shard's."""
+    begun = shards_begun(out)
+    return (shard if shard in begun else next(iter(begun), shard)).file(out)
 
 
 def is_parquet(out: Path) -> bool:

@@ -27,12 +27,20 @@ from gprm_jax.storage.files import (
     write_lines,
     write_versioned,
 )
-from gprm_jax.storage.lines import append_lines, complete_lines, json_line, lines_at, parsed_lines
+from gprm_jax.storage.lines import (
+    all_lines,
+    append_lines,
+    complete_lines,
+    json_line,
+    lines_at,
+    parsed_lines,
+)
 from gprm_jax.storage.mirror import mirrored
 from gprm_jax.storage.outputs import (
     WHOLE,
     Shard,
     has_results,
+    is_parquet,
     lines_file,
     meta_file,
     replaced_file,
@@ -112,22 +120,27 @@ class Results:
             yield
             return
         self._overwrite = overwrite
-        with ExitStack() as self._held:
-            try:
-                with mirrored(self._stored) as (self.local, self._upload_if_due):
-                    migrate.upgrade_results(self.local, self._origin, self._resolved, self._hash)
-                    if not overwrite:
-                        self._require_same_origin()
-                    yield
-                for shard in self._gathered:  # only now are their results safe in this file
-                    shard._remove()
-            finally:
-                self.local, self._held, self._gathered = self._stored, None, []
+        try:
+            with (
+                ExitStack() as self._held,
+                mirrored(self._stored) as (self.local, self._upload_if_due),
+            ):
+                migrate.upgrade_results(self.local, self._origin, self._resolved, self._hash)
+                self._forget_removed_table()
+                if not overwrite:
+                    self._require_same_origin()
+                yield
+                if is_parquet(self.path) and self.path.exists():
+                    self._record(self._meta() | {"has_table": True})
+            for shard in self._gathered:  # only now are their results safe in this file
+                shard._remove()
+        finally:
+            self.local, self._held, self._gathered = self._stored, None, []
 
     def fill(
         self,
         items: Iterable[T],
-        work: Callable[[Iterable[T]], Iterable[Result]],
+        work: Callable[[Iterable[T]], Iterable[tuple[T, Result]]],
         identify: Callable[[T], Identity],
         *,
         title: str,
@@ -136,11 +149,11 @@ class Results:
     ) -> Iterable[Result]:
         """Compute the results that are missing or hold an "error", and return the items' results.
 
-        `items` is iterated more than once. `work` yields one result for each item that it is given,
-        in order. An error that is marked "no_verdict" is final, since asking again would flatter a
-        judge. If the items are a sample of the input, other results stay at the end of the file.
-        `fields` gives further fields, which are brought up to date without any work. Filling the
-        whole file takes in the results of its shards.
+        `items` is iterated more than once. `work` yields each item that it is given with its
+        result, in any order, so that a slow item holds back no other. An error that is marked
+        "no_verdict" is final, since asking again would flatter a judge. If the items are a sample
+        of the input, other results stay at the end of the file. `fields` gives further fields,
+        which are brought up to date without any work. Filling the whole file takes in its shards.
         """
         with self.held():
             keys = [identify(item).hash() for item in items]
@@ -148,8 +161,8 @@ class Results:
             missing = self._missing(keys, retry=True)
             if missing:
                 due = (item for place, item in enumerate(items) if place in missing)
-                made = zip(work(due), sorted(missing), strict=True)
-                self._append(made, keys, len(keys) - len(missing), title)
+                made = ((identify(item).hash(), result) for item, result in work(due))
+                self._append(made, len(keys) - len(missing), len(keys), title)
             self._put_in_order(keys, is_sample)
             if fields:
                 self._update(items, fields)
@@ -179,13 +192,13 @@ class Results:
             missing.update(self._missing(keys, retry=False))
             return sorted({place // chunk_size for place in missing}), len(keys) - len(missing)
 
-        def made(chunks: list[int]) -> Iterator[tuple[Result, int]]:
+        def made(chunks: list[int]) -> Iterator[tuple[str, Result]]:
             for chunk in chunks:
                 places = range(len(items))[chunk * chunk_size : (chunk + 1) * chunk_size]
                 shares = hosts.gather(list(work([items[p] for p in hosts.own_share(places)])))
                 for turn, place in enumerate(places):
                     if place in missing:
-                        yield shares[turn % len(shares)][turn // len(shares)], place
+                        yield keys[place], shares[turn % len(shares)][turn // len(shares)]
                 if preemption.requested():
                     raise Preempted
 
@@ -196,39 +209,45 @@ class Results:
         with ExitStack() as held:
             chunks, done = hosts.on_leader(begin)
             if hosts.is_leader():
-                self._append(made(chunks), keys, done, title)
+                self._append(made(chunks), done, len(keys), title)
             else:
                 list(made(chunks))
             hosts.on_leader(end)
         return _First(self, len(items))
 
     def write(
-        self, rows: Iterable[Result], report: Callable[[int], dict[str, Any]], limit: int | None
+        self,
+        rows: Iterable[Result],
+        report: Callable[[int], dict[str, Any]],
+        limit: int | None,
+        settings: Origin,
     ) -> dict[str, Any]:
         """Replace the file with `rows`, for work whose results are not one for each item.
 
         `report` is given their number. It raises to leave the file as it was, or returns what is
         recorded beside it and returned. With a lower `limit` on the input's rows than the file was
-        made with, no row is taken from it, unless it is held with `overwrite`.
+        made with, no row is taken from it, unless it is held with `overwrite`: it stays if it was
+        made with the same `settings`, and is refused otherwise.
         """
         with self.held():
             self._refuse_other_shards()
             lines = Spool(self._saving(map(json_line, rows)))
             recorded, new = report(len(lines)), set(map(hash, lines))
-            old = set(map(hash, complete_lines(self.local)))
-            is_sample = limit and limit < (self._meta().get("limit") or math.inf)
+            meta, made_with = self._meta(), {"limit": limit, "settings": origin_hash(settings)}
+            old = set(map(hash, all_lines(self.local)))
+            is_sample = limit and limit < (meta.get("limit") or math.inf)
             if is_sample and not (self._overwrite or old <= new):
-                if not new <= old:
+                if not (new <= old and meta.get("settings") == made_with["settings"]):
                     raise InputError(
                         f"{self.path} was made from more than --limit {limit} rows, and would "
                         f"lose some. {self._remedy()}"
                     )
                 log.info(f"{self.path} already holds these rows and more, and stays as it is.")
                 return recorded
-            self._set_aside([text for text in complete_lines(self.local) if hash(text) not in new])
+            self._set_aside([text for text in all_lines(self.local) if hash(text) not in new])
             # Both digests are recorded, so that either file is known again after a kill.
             digests = [_digest(lines), _digest(complete_lines(self.local))]
-            self._record(recorded | {"digests": digests, "limit": limit})
+            self._record(recorded | made_with | {"digests": digests})
             write_lines(self.local, lines)
         return recorded
 
@@ -241,6 +260,13 @@ class Results:
             if line := take(identify(item).hash()):
                 yield item, json.loads(*self._texts([line]))
 
+    def _forget_removed_table(self) -> None:
+        """Set aside the hidden results of a Parquet file that the user has removed."""
+        if self._meta().get("has_table") and not self.path.exists():
+            self._set_aside(list(complete_lines(self.local)))
+            write_lines(self.local, [])
+            self._record({})
+
     def _require_same_origin(self) -> None:
         """Raise InputError if the output holds anything but this origin's results."""
         meta = self._meta()
@@ -249,14 +275,16 @@ class Results:
         remedy = self._remedy()
         if "origin" not in meta:
             raise InputError(f"{self.path} already exists. {remedy}")
-        before = meta["origin"]
-        now = self._resolved
-        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
-            raise InputError(
-                f"{self.path} holds results made with another {' and '.join(changed)}. {remedy}"
-            )
+        self._refuse_other_origin(self.path if self.path.exists() else self._stored, meta, remedy)
         if "digests" in meta and file_digest(self.local) not in meta["digests"]:
             raise InputError(f"{self.path} was changed after it was written. {remedy}")
+
+    def _refuse_other_origin(self, file: Path, meta: dict[str, Any], remedy: str) -> None:
+        before, now = meta.get("origin", self._resolved), self._resolved
+        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+            raise InputError(
+                f"{file} holds results made with another {' and '.join(changed)}. {remedy}"
+            )
 
     def _remedy(self) -> str:
         first = "Remove it" if self._overwrite is None else "Pass --overwrite"
@@ -270,13 +298,20 @@ class Results:
         write_versioned(meta_file(self.local), notes | {"origin": self._resolved})
 
     def _refuse_other_shards(self) -> None:
-        others = (each for each in shards_begun(self._whole) if each.total != self._shard.total)
-        if other := next((each for each in others if has_results(each.file(self._whole))), None):
-            flag = "without --shard" if other == WHOLE else f"with --shard N/{other.total}"
-            raise InputError(
-                f"{other.file(self._whole)} has rows of this output, which would be doubled. "
-                f"Run the command {flag}, or choose another --out."
-            )
+        """Raise InputError if this file's rows would be read beside copies, or another origin's."""
+        for other in shards_begun(self._whole):
+            file = other.file(self._whole)
+            if other == self._shard or not has_results(file):
+                continue
+            if other.total != self._shard.total:
+                flag = "without --shard" if other == WHOLE else f"with --shard N/{other.total}"
+                raise InputError(
+                    f"{file} has rows of this output, which would be doubled. "
+                    f"Run the command {flag}, or choose another --out."
+                )
+            if not self._overwrite:
+                meta = read_versioned(meta_file(lines_file(file)))
+                self._refuse_other_origin(file, meta, self._remedy())
 
     def _gather_shards(self) -> None:
         """Copy the results of the whole file's shards into it. A shard takes in nothing."""
@@ -324,16 +359,16 @@ class Results:
         return missing
 
     def _append(
-        self, made: Iterable[tuple[Result, int]], keys: Sequence[str], done: int, title: str
+        self, made: Iterable[tuple[str, Result]], done: int, total: int, title: str
     ) -> None:
-        """Write each result as it comes, with the hashes of the item at its place."""
+        """Write each result as it comes, with its item's hash and the origin's."""
 
         def lines() -> Iterator[bytes]:
-            for count, (result, place) in enumerate(made, start=done + 1):
-                yield json_line(result | {INPUT_HASH: keys[place], ORIGIN_HASH: self._hash})
+            for count, (key, result) in enumerate(made, start=done + 1):
+                yield json_line(result | {INPUT_HASH: key, ORIGIN_HASH: self._hash})
                 show(count, "")
 
-        with progress(title, len(keys), done) as show:
+        with progress(title, total, done) as show:
             append_lines(self.local, self._saving(lines()))
 
     def _saving(self, lines: Iterable[bytes]) -> Iterator[bytes]:

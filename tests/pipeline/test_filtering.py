@@ -139,6 +139,32 @@ def test_shards_and_a_whole_file_never_double_a_row(judge, server, file, tmp_pat
     assert [row["id"] for row in read_folder(out.parent)] == list("01234")
 
 
+def test_a_table_that_is_removed_is_made_afresh(judge, file, tmp_path):
+    judge(file, "--out", out := tmp_path / "out.parquet")
+    for options in ([], ["--seed", 1]):
+        out.unlink()
+        assert judge(file, "--out", out, *options)["usage"]["calls"] == 14
+    out.write_text("mine")
+    assert "not the table" in judge(file, "--out", out, "--seed", 1, status=2)["error"]
+    assert out.read_text() == "mine"
+
+
+def test_a_slow_row_that_fails_loses_no_finished_one(file, tmp_path):
+    out = tmp_path / "out.jsonl"
+
+    def answer(body):
+        if "p0" not in body["messages"][-1]["content"]:
+            return scripted_teacher(body)
+        for _ in range(3000):
+            if out.read_text().count("\n") < 4:
+                time.sleep(0.01)
+        return 401, {}, {}
+
+    with serving(answer) as server, pytest.raises(GprmError, match="401"):
+        judge_file(TraceFile(Source(file), None), Output(as_path(out)), JudgeChoice(server.url))
+    assert sorted(row["id"] for row in read_lines(out)) == list("1234")
+
+
 def test_an_empty_shard_is_a_file(judge, file, tmp_path):
     judge(file, "--out", tmp_path / "out.jsonl", "--shard", "8/9")
     assert read_lines(tmp_path / "out-00008-of-00009.jsonl") == []

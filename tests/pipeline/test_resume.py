@@ -168,7 +168,10 @@ def test_a_stage_that_ends_with_other_weights_is_exported_and_scored_again(short
 
 def test_a_kill_loses_none_of_the_retries_that_had_finished(tmp_path):
     def fill(answer):
-        results, work = Results(as_path(tmp_path / "out"), {}), partial(map, answer)
+        results, work = (
+            Results(as_path(tmp_path / "out"), {}),
+            partial(map, lambda n: (n, answer(n))),
+        )
         return list(results.fill([3, 2, 1], work, lambda item: Identity(item, item), title=""))
 
     fill(lambda _: {"error": "outage"})

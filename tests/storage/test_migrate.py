@@ -66,7 +66,7 @@ def judged_again(out, origin, ids="{}", rows=SOLUTIONS):
     """Fill `out`, and return the places of the rows that had no result."""
     results = Results(as_path(out), origin).fill(
         list(enumerate(rows)),
-        lambda items: ({"again": place} for place, _ in items),
+        lambda items: ((item, {"again": item[0]}) for item in items),
         lambda item: Identity(ids.format(item[0]), [item[1]["problem"], item[1]["steps"]]),
         title="",
     )

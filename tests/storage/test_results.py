@@ -46,7 +46,7 @@ def fill(out, rows, origin=None, shard=WHOLE, make=dict, **options):
     def work(due):
         for row in due:
             computed.append(row)
-            yield make(row)
+            yield row, make(row)
 
     results = Results(as_path(out), origin or {}, shard)
     mine = list(shard.share(rows))
@@ -154,10 +154,10 @@ def test_a_chunk_that_lacks_a_result_is_computed_whole_and_preemption_loses_none
     assert fill_together() == rows and batches[3:] == [list("345")]
 
 
-def write(out, rows, origin=None, limit=None, overwrite=False):
+def write(out, rows, origin=None, limit=None, overwrite=False, **settings):
     results = Results(as_path(out), origin or {})
     with results.held(overwrite):
-        return results.write(rows, lambda count: {"rows": count}, limit)
+        return results.write(rows, lambda count: {"rows": count}, limit, settings)
 
 
 def test_a_file_that_is_written_whole_loses_no_row(tmp_path):
@@ -172,6 +172,29 @@ def test_a_file_that_is_written_whole_loses_no_row(tmp_path):
     write_lines(out, [{"edited": True}])
     with pytest.raises(InputError, match="was changed"):
         write(out, rows, {"input": "other"})
+
+
+def test_a_limit_never_hides_that_other_settings_would_drop_rows(tmp_path):
+    write(out := tmp_path / "out", rows := rows_of("012"))
+    with pytest.raises(InputError, match="would lose some"):
+        write(out, rows[:2], limit=100, exclude="2")
+
+
+def test_a_last_line_without_its_end_is_set_aside_too(tmp_path):
+    (out := tmp_path / "out").write_text('{"mine": 1}')
+    write(out, rows_of("0"), overwrite=True)
+    assert read_lines(f"{out}.replaced") == [{"mine": 1}]
+
+
+def test_a_users_file_that_is_named_like_a_shard_is_none(tmp_path):
+    part = write_lines(tmp_path / "d-00000-of-00002.jsonl", rows := rows_of("01"))
+    assert fill(tmp_path / "d.jsonl", rows) == (rows, rows) and read_lines(part) == rows
+
+
+def test_shards_of_one_output_share_its_origin(tmp_path):
+    fill(tmp_path / "out", rows_of("01"), {"seed": 0}, Shard(0, 2))
+    with pytest.raises(InputError, match="another seed"):
+        fill(tmp_path / "out", rows_of("01"), {"seed": 1}, Shard(1, 2))
 
 
 @isolated

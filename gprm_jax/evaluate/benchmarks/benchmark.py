@@ -9,7 +9,7 @@ from itertools import chain, islice, zip_longest
 from gprm_jax.evaluate.breakdown import Judged
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.generate.tasks import Task
-from gprm_jax.judge.judging import Judging
+from gprm_jax.judge.judging import Judging, identity_of
 from gprm_jax.read.files.sources import Source
 from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.results import Identity, Result
@@ -36,8 +36,7 @@ class Case:
 
     def identity(self) -> Identity:
         """Return everything in this case that its judgment depends on."""
-        assert self.trace
-        return Identity(self.id, [self.trace.problem, self.trace.steps])
+        return identity_of(self.id, self.trace)
 
 
 class Benchmark(ABC):

@@ -224,7 +224,9 @@ class DataJob:
         """Write `traces` to the output, log the funnels, and return the report."""
         rows = (trace.to_dict() for trace in traces)
         try:
-            report = self.results.write(rows, self._report, self.limit)
+            report = self.results.write(
+                rows, self._report, self.limit, self.recipe.model_dump(mode="json")
+            )
         finally:
             for funnel in self.funnels:
                 show_funnel(funnel.summary())
