@@ -14,7 +14,7 @@ from itertools import islice
 from gprm_jax import Judge
 from gprm_jax.data.synthetic import arithmetic
 from gprm_jax.judge.completions import judge_attempts, read_attempts
-from gprm_jax.reward.scoring import RewardSettings, Scorer
+from gprm_jax.judge.rewards import RewardSettings, Scorer
 
 # The quickstart's solutions state no answer, so it is the result with which they end.
 ANSWER = {"answer_pattern": r"= (\d+) \w+\s*$", "require_answer": True}

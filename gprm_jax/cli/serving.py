@@ -85,7 +85,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise InputError('gprm serve needs the "serve" extra: pip install "gprm-jax[serve]".')
     from gprm_jax.judge.choice import JudgeChoice
-    from gprm_jax.reward.scoring import RewardSettings
+    from gprm_jax.judge.rewards import RewardSettings
     from gprm_jax.serve import server
     from gprm_jax.serve.service import Limits
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from gprm_jax.errors import InputError
 from gprm_jax.judge.completions import judge_attempts, read_attempts
 from gprm_jax.judge.judge import Judge
-from gprm_jax.reward.scoring import RewardSettings, Scored, Scorer
+from gprm_jax.judge.rewards import RewardSettings, Scored, Scorer
 from gprm_jax.storage.files import PathLike
 from gprm_jax.text.chat import Chat
 

@@ -19,7 +19,7 @@ from gprm_jax.judge.completions import TRIVIAL, Attempt
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
-from gprm_jax.reward.scoring import RewardSettings, Scorer
+from gprm_jax.judge.rewards import RewardSettings, Scorer
 from gprm_jax.serve.schemas import ChooseRequest, JudgeRequest, Solution, StepRequest
 from gprm_jax.settings import Settings
 from gprm_jax.text.splitting import Splitting, cut

@@ -17,7 +17,7 @@ from gprm_jax import GprmError, Judge, Reward
 from gprm_jax.errors import Unavailable
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.reward.scoring import RewardSettings
+from gprm_jax.judge.rewards import RewardSettings
 from gprm_jax.serve.app import create_app
 from gprm_jax.serve.service import Limits, Service
 
