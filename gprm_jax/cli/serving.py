@@ -38,16 +38,17 @@ def serve(
         typer.Option("--binary", help="In a reward, score a step 1 or 0 by its verdict."),
     ] = False,
     answer_weight: Annotated[
-        float,
+        float | None,
         typer.Option(
-            help="Share of a reward, from 0 to 1, that is paid for the right final answer. "
-            "Requests must then have a label."
+            help="Share of a reward, from 0 to 1, that is paid for the right final answer; 0 "
+            "ignores labels. By default, with a label, a wrong answer gets 0 and a right one at "
+            "least 0.5."
         ),
-    ] = 0,
+    ] = None,
     require_answer: Annotated[
         bool,
-        typer.Option("--require-answer", help="Give reward 0 without a final answer."),
-    ] = False,
+        typer.Option(help="Give reward 0 without a final answer. Turn off for tasks with none."),
+    ] = True,
     answer_pattern: Annotated[
         str | None,
         typer.Option(help="Regular expression whose last match is a completion's final answer."),
@@ -85,7 +86,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise InputError('gprm serve needs the "serve" extra: pip install "gprm-jax[serve]".')
     from gprm_jax.judge.choice import JudgeChoice
-    from gprm_jax.judge.rewards import RewardSettings
+    from gprm_jax.judge.completions import RewardSettings
     from gprm_jax.serve import server
     from gprm_jax.serve.service import Limits
 

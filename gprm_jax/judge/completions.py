@@ -1,52 +1,98 @@
-"""Reading a policy's completions and scoring their steps, for every kind of reward."""
+"""Reading what an RL trainer passes: a policy's completions, their golds and how they ended."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator
 
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import TooLong
-from gprm_jax.generate.tasks import Task, run_tasks
+from gprm_jax.generate.tasks import Task
+from gprm_jax.grade.answers import final_answer
 from gprm_jax.judge.judging import Judging
-from gprm_jax.judge.judgment import StepJudgment
-from gprm_jax.judge.protocol.markers import END_THINK
+from gprm_jax.judge.judgment import StepJudgment, combined
 from gprm_jax.judge.scoring import NoVerdict
+from gprm_jax.read.files.columns import ANSWER_NAMES, GOLD_NAMES
+from gprm_jax.read.gold import gold_text
+from gprm_jax.settings import Settings
 from gprm_jax.text.chat import Conversation, chat_text
 from gprm_jax.text.chat_markup import read_prompt, without_ending
 from gprm_jax.text.splitting import Splitting, Step, cut
+from gprm_jax.text.thoughts import THINK, sections
 from gprm_jax.text.trace import MOST_STEPS, Trace, checked_problem, is_text
 
 log = logging.getLogger(__name__)
 
 TRIVIAL = Trace("1 + 1?", ["2"])  # a solution that every working judge can judge
+# Some data sets keep their golds under these names, and others code or a class.
+_DOUBTFUL_NAMES = ("solution", "label", "labels")
+_NAME_THE_GOLD = "Name the golds' column with Reward's answer_column, or give answer_weight=0."
 
 
-@dataclass(frozen=True)
+class RewardSettings(Settings):
+    """The choices that make a reward, which `Reward` describes."""
+
+    combine: str = "min"
+    binary: bool = False
+    answer_weight: float | None = Field(default=None, ge=0, le=1)
+    answer_column: str | None = None
+    require_answer: bool = True
+    answer_pattern: str | None = None
+    thoughts: Literal["split", "drop"] = "split"
+    starts_in_thought: bool = False
+    max_completion_length: PositiveInt | None = None
+
+    @field_validator("combine")
+    @classmethod
+    def _know_combine(cls, combine: str) -> str:
+        combined([], combine)
+        return combine
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _compile_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error})") from None
+        return pattern
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attempt:
     """A policy's completion, read as a problem and the steps of a solution, which may be none."""
 
     problem: str
     steps: tuple[Step, ...]
+    count: int  # how many steps it has, of which `steps` may hold only the first
     text: str  # what the steps' spans refer to; for an agent, what it said in its last turn
-    starts_in_thought: bool = field(default=False, compare=False)
+    answer: str | None
+    gold: str | None
+    cut_off: bool
 
     @classmethod
     def read(
         cls,
         prompt: Any,
         completion: Any,
-        row: Mapping[str, Any],
+        settings: RewardSettings,
         notes: Counter[str],
-        splitting: Splitting | None = None,
-        starts_in_thought: bool = False,
+        *,
+        row: Mapping[str, Any] | None = None,
+        gold: str | None = None,
+        cut_off: bool = False,
+        most_steps: int | None = None,
     ) -> Self:
         """Read a prompt and its completion, each a text or a chat, without the policy's markup.
 
-        The system prompt and the tools in `row` are read if the completion is a chat. Nothing is
-        cut, since a policy could hide its errors in the cut. `starts_in_thought` says that the
-        policy's chat template opens a thought, which only a rendered prompt shows by itself.
+        The system prompt and the tools in `row` are read if the completion is a chat. No step is
+        shortened, since a policy could hide its errors in the cut. A completion is cut off if its
+        trainer says so with `cut_off`, or if it ends inside a thought.
         """
         rendered = read_prompt(prompt) if isinstance(prompt, str) else None
         problem = chat_text(rendered.messages if rendered else prompt, notes)
@@ -56,26 +102,29 @@ class Attempt:
         elif not (chat := Conversation.read(completion, notes)).turns:
             text = "\n".join(passage.text for passage in chat.opening)
         else:
-            problem, answer = chat.task(notes, problem, row), chat.answer(notes)
-            text = chat.turns[-1].said if answer is None else answer
-            if answer is None:
+            problem, reply = chat.task(notes, problem, row or {}), chat.answer(notes)
+            text = without_ending(chat.turns[-1].said if reply is None else reply)
+            if reply is None:
                 turns = [Step(turn.text) for turn in chat.turns]
-            text = without_ending(text)
-        splitting = splitting or Splitting()
-        opens_thought = starts_in_thought or bool(rendered and rendered.opens_thought)
-        steps = cut(text, splitting) if turns is None else turns
-        if opens_thought and splitting.thoughts == "drop" and not (turns or END_THINK in text):
-            steps = []
+        steps = cut(text, Splitting(thoughts=settings.thoughts)) if turns is None else turns
         if not all(is_text(step.text) for step in steps):
             raise InputError("The completion is not valid Unicode text.")
         steps = steps if any(step.text for step in steps) else []
-        return cls(checked_problem(problem), tuple(steps), text, opens_thought)
+        opens_thought = settings.starts_in_thought or bool(rendered and rendered.opens_thought)
+        written = f"{THINK}\n{text}" if opens_thought and turns is None else text
+        return cls(
+            problem=checked_problem(problem),
+            steps=tuple(steps[:most_steps]),
+            count=len(steps),
+            text=text,
+            answer=final_answer(written, settings.answer_pattern) or None,
+            gold=gold,
+            cut_off=cut_off or sections(written)[-1].is_thought,
+        )
 
-    def judged(
-        self, judging: Judging, most_steps: int = MOST_STEPS
-    ) -> Task[tuple[StepJudgment, ...]]:
-        """Judge as many of the first steps as fit the judge's context and `most_steps`."""
-        count = min(len(self.steps), most_steps)
+    def judged(self, judging: Judging) -> Task[tuple[StepJudgment, ...]]:
+        """Judge as many of the first steps as fit the judge's context."""
+        count = min(len(self.steps), MOST_STEPS)
         while count:
             trace = Trace(self.problem, [step.text for step in self.steps[:count]])
             try:
@@ -94,46 +143,104 @@ def read_attempts(
     prompts: Sequence[Any],
     completions: Sequence[Any],
     columns: Mapping[str, Any],
-    splitting: Splitting | None = None,
-    starts_in_thought: bool = False,
+    settings: RewardSettings,
 ) -> list[Attempt]:
-    """Read a batch as TRL passes it, with the data set's `system` and `tools` columns."""
+    """Read a batch as TRL passes it, with the data set's columns and any `completion_ids`."""
     if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
         raise InputError("Give a list of prompts, and a list with one completion for each.")
-    notes: Counter[str] = Counter()
-    systems, tools = (column(columns.get(name), len(prompts)) for name in ("system", "tools"))
-    rows = ({"system": system, "tools": tool} for system, tool in zip(systems, tools, strict=True))
+    notes, count = Counter[str](), len(prompts)
+    systems, tools = (_shared_column(columns.get(name), count) for name in ("system", "tools"))
+    golds, reasons = _golds(columns, count, settings), _column(columns, "finish_reason", count)
+    ids = [() if each is None else each for each in _column(columns, "completion_ids", count)]
+    ran_out = _ran_out([tuple(map(int, each)) for each in ids], settings.max_completion_length)
     attempts = [
-        Attempt.read(prompt, completion, row, notes, splitting, starts_in_thought)
-        for prompt, completion, row in zip(prompts, completions, rows, strict=True)
+        Attempt.read(
+            prompt,
+            completion,
+            settings,
+            notes,
+            row={"system": systems[n], "tools": tools[n]},
+            gold=golds[n],
+            cut_off=ran_out[n] or reasons[n] == "length",
+        )
+        for n, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
     ]
-    for note, count in notes.items():
-        log.warning(f"In the chats to reward, {note}: {count:,}.")
+    for note, times in notes.items():
+        log.warning(f"In the chats to reward, {note}: {times:,}.")
     return attempts
 
 
-def judge_attempts(judging: Judging, attempts: Sequence[Attempt]) -> list[tuple[StepJudgment, ...]]:
-    """Return the judged steps of each attempt, judging equal ones once. A failure is raised."""
-    distinct = list(dict.fromkeys(attempts))
-    judged = run_tasks(judging.generator, (attempt.judged(judging) for attempt in distinct))
-    found = dict(zip(distinct, judged, strict=True))
-    if cut_short := sum(len(found[attempt]) < len(attempt.steps) for attempt in attempts):
-        log.warning(
-            f"{cut_short} of {len(attempts)} completions are too long for the judge, or got no "
-            "verdict. Their steps that were not judged score 0."
+def gold_of(given: Any, name: str, settings: RewardSettings) -> str | None:
+    """Return a gold answer as text, or None if it is blank or unused. `name` is its place."""
+    if settings.answer_weight == 0:
+        return None
+    value = given.get("ground_truth", given) if isinstance(given, Mapping) else given  # as in verl
+    value = value.tolist() if hasattr(value, "tolist") else value
+    value = next(iter(value), None) if isinstance(value, list | tuple) else value
+    is_blank = value is None or value != value or not str(value).strip()
+    if is_blank and settings.answer_weight is None:
+        return None
+    if isinstance(value, Mapping | list) or not (gold := gold_text(value)):
+        raise InputError(
+            f"Unless answer_weight is 0, {name} must hold the gold answer, not {given!r:.60}."
         )
-    return [found[attempt] for attempt in attempts]
+    return gold
 
 
-def step_scores(attempt: Attempt, scores: Sequence[float]) -> list[float]:
-    """Return the scores of the steps that were judged, and then 0 for each that did not fit."""
-    return [*scores, *[0.0] * (len(attempt.steps) - len(scores))]
+def _golds(columns: Mapping[str, Any], count: int, settings: RewardSettings) -> list[str | None]:
+    """Return each row's gold, from the column that is named or else the one that must hold it."""
+    if settings.answer_weight == 0:
+        return [None] * count
+    given = {name for name, values in columns.items() if values is not None}
+    names = [name for name in (*GOLD_NAMES, *ANSWER_NAMES) if name in given]
+    if named := settings.answer_column:
+        if named not in given:
+            raise InputError(f"The column {named!r} (answer_column) was not passed.")
+        names = [named]
+    if not names and (doubtful := sorted(given.intersection(_DOUBTFUL_NAMES))):
+        raise InputError(f"The column {doubtful[0]!r} may or may not hold golds. {_NAME_THE_GOLD}")
+    golds = [
+        [
+            gold_of(each, f"the column {name!r} (answer_column)", settings)
+            for each in _column(columns, name, count)
+        ]
+        for name in names or ["answer"]
+    ]
+    rows = [set(row) - {None} for row in zip(*golds, strict=True)]
+    if any(len(row) > 1 for row in rows):
+        listed = " and ".join(map(repr, names))
+        raise InputError(f"The columns {listed} differ, and each could be gold. {_NAME_THE_GOLD}")
+    return [next(iter(row), None) for row in rows]
 
 
-def column(values: Any, rows: int) -> Sequence[Any]:
-    """Return one value for each row, given a column as a trainer passes it or one value for all."""
+def _ran_out(ids: Sequence[tuple[int, ...]], limit: int | None) -> list[bool]:
+    """Return whether each of a batch's completions reached the trainer's limit on tokens.
+
+    Trainers pass neither that limit nor the policy's end token. But all except the longest
+    completions ended by themselves, so an id that ends several of them, and is nowhere else, is it.
+    """
+    if limit:
+        return [len(each) >= limit for each in ids]
+    longest = max(map(len, ids), default=0)
+    shorter = {each for each in ids if 0 < len(each) < longest}
+    ends = {each[-1] for each in shorter}
+    is_known = len(ends) < len(shorter) and all(ends.isdisjoint(each[:-1]) for each in ids)
+    return [is_known and len(each) == longest and each[-1] not in ends for each in ids]
+
+
+def _column(columns: Mapping[str, Any], name: str, count: int) -> list[Any]:
+    """Return a column's value for each row. A single value counts for all."""
+    values = columns.get(name)
+    values = [values] * count if isinstance(values, str | Mapping | Number | None) else list(values)
+    if len(values) != count:
+        raise InputError(f"The column {name!r} must have one entry for each completion.")
+    return values
+
+
+def _shared_column(values: Any, count: int) -> Sequence[Any]:
+    """Return one value for each row, where a list of objects, such as tools, is one for all."""
     values = values.tolist() if hasattr(values, "tolist") else values  # Tunix passes arrays
     is_column = isinstance(values, list | tuple) and not any(
         isinstance(each, Mapping) for each in values
     )
-    return values if is_column and len(values) == rows else [values] * rows
+    return values if is_column and len(values) == count else [values] * count

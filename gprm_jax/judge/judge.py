@@ -3,21 +3,27 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice, judging_for
-from gprm_jax.judge.completions import judge_attempts, read_attempts, step_scores
+from gprm_jax.judge.completions import RewardSettings
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging
-from gprm_jax.judge.judgment import Judgment, combined
+from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.rewards import Scorer
 from gprm_jax.storage.files import PathLike
 from gprm_jax.text.chat import Chat
 from gprm_jax.text.trace import Trace
+
+
+@cache
+def _scorer(require_answer: bool) -> Scorer:
+    return Scorer(RewardSettings.parse({"require_answer": require_answer}, "Judge.reward"))
 
 
 class Judge:
@@ -109,17 +115,13 @@ class Judge:
         *,
         system: Any = None,
         tools: Any = None,
-        **_: Any,
+        require_answer: bool = True,
+        **columns: Any,
     ) -> list[float | None]:
-        """Return each completion's lowest `p_correct`, as a reward for TRL's `GRPOTrainer`.
-
-        A completion that is empty or too long gets 0. `Reward` offers more choices.
-        """
-        attempts = read_attempts(prompts, completions, {"system": system, "tools": tools})
-        return [
-            combined(step_scores(attempt, [step.p_correct for step in steps]), "min")
-            for attempt, steps in zip(attempts, judge_attempts(self.judging, attempts), strict=True)
-        ]
+        """Return each completion's reward as `Reward` does by default, for TRL's `GRPOTrainer`."""
+        columns |= {"system": system, "tools": tools}
+        scored = _scorer(require_answer).batch(self.judging, prompts, completions, columns)
+        return [each.reward for each in scored]
 
     def _task(
         self, problem: str, steps: Sequence[str] | str, stop_at_error: bool

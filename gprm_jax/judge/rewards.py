@@ -1,58 +1,25 @@
-"""Turning a completion's judged steps and its final answer into one reward."""
+"""Turning a completion's judged steps and its final answer into one reward.
 
-import re
+`Reward`, `Judge.reward`, `verl_reward` and the server all pay by `Scorer.score`.
+"""
+
+import logging
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from queue import LifoQueue
-from typing import Any, Literal, NamedTuple
-
-from pydantic import Field, field_validator
+from typing import Any, NamedTuple
 
 from gprm_jax.errors import InputError
-from gprm_jax.grade.answers import final_answer
+from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.grade.grader import Grader
-from gprm_jax.grade.notation import spelling
-from gprm_jax.judge.completions import Attempt, step_scores
+from gprm_jax.judge.completions import Attempt, RewardSettings, read_attempts
+from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment, combined
-from gprm_jax.judge.protocol.markers import THINK
-from gprm_jax.read.gold import gold_text
-from gprm_jax.settings import Settings
-from gprm_jax.text.splitting import Splitting
 
-_GRADERS = 4
+log = logging.getLogger(__name__)
 
-
-class RewardSettings(Settings):
-    """The choices that make a reward, which `Reward` describes."""
-
-    combine: str = "min"
-    binary: bool = False
-    answer_weight: float = Field(default=0, ge=0, le=1)
-    require_answer: bool = False
-    answer_pattern: str | None = None
-    thoughts: Literal["split", "drop"] = "split"
-    starts_in_thought: bool = False
-
-    @field_validator("combine")
-    @classmethod
-    def _know_combine(cls, combine: str) -> str:
-        combined([], combine)
-        return combine
-
-    @field_validator("answer_pattern")
-    @classmethod
-    def _compile_pattern(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"not a regular expression ({error})") from None
-        return pattern
-
-    @property
-    def splitting(self) -> Splitting:
-        """How completions are split into steps."""
-        return Splitting(thoughts=self.thoughts)
+_MOST_ZEROS = 10_000  # for steps that were not judged; more would change a mean by next to nothing
+_PATIENCE = 64  # completions in a row, for trainers that send them one at a time
 
 
 class StepScore(NamedTuple):
@@ -73,6 +40,8 @@ class Scored:
     text: str  # what the spans refer to: the completion without its end-of-turn tokens
     answer: str | None  # the final answer that the completion gives
     is_right: bool | None  # whether that equals the gold answer, or None if it was not graded
+    cut_off: bool  # whether the completion was stopped before its end
+    forced_steps: int  # these got no verdict of the judge's own, and score 0
 
     def on_tokens(self, ids: Sequence[int], tokenizer: Any) -> list[float]:
         """Return a number for each of the completion's `ids`: a step's score at its last token.
@@ -105,49 +74,84 @@ class Scorer:
     """The maker of `Scored` results under some settings. Threads may share one."""
 
     def __init__(self, settings: RewardSettings) -> None:
-        # A slow answer holds up only one grader. Each starts its process when it is first needed.
-        self.settings, self._graders = settings, LifoQueue[Grader]()
-        for _ in range(_GRADERS):
-            self._graders.put(Grader())
+        self.settings, self.grader = settings, Grader()
+        self._patience = 0  # how many more single completions may be unfinished without a warning
 
-    def gold(self, given: Any, name: str) -> str | None:
-        """Return a gold answer as text if the reward uses one. `name` says where it was given."""
-        if not self.settings.answer_weight:
-            return None
-        value = given.tolist() if hasattr(given, "tolist") else given
-        value = next(iter(value), None) if isinstance(value, list | tuple) else value
-        if isinstance(value, Mapping | list) or not (gold := gold_text(value)):
-            raise InputError(
-                f"With answer_weight, {name} must hold the gold answer, not {given!r:.60}."
+    def batch(
+        self,
+        judging: Judging,
+        prompts: Sequence[Any],
+        completions: Sequence[Any],
+        columns: Mapping[str, Any],
+    ) -> list[Scored]:
+        """Read, judge and score a batch, judging equal attempts once. A failure is raised."""
+        attempts = read_attempts(prompts, completions, columns, self.settings)
+        distinct = list(dict.fromkeys(attempts))
+        judged = run_tasks(judging.generator, (attempt.judged(judging) for attempt in distinct))
+        found = dict(zip(distinct, judged, strict=True))
+        scored = [self.score(attempt, found[attempt]) for attempt in attempts]
+        if count := sum(each.judged_steps - each.forced_steps < len(each.steps) for each in scored):
+            log.warning(
+                f"{count} of {len(scored)} completions are too long for the judge, or have steps "
+                "on which it wrote no verdict. Those steps score 0."
             )
-        return gold
+        self.report(scored)
+        return scored
 
-    def score(self, attempt: Attempt, judged: Sequence[StepJudgment], gold: str | None) -> Scored:
+    def score(self, attempt: Attempt, judged: Sequence[StepJudgment]) -> Scored:
         """Return the reward of `attempt`, given the judgments of its steps that fit."""
-        settings = self.settings
-        scores = [float(step.correct) if settings.binary else step.p_correct for step in judged]
-        scores = step_scores(attempt, scores)
-        written = f"{THINK}\n{attempt.text}" if attempt.starts_in_thought else attempt.text
-        answer = final_answer(written, settings.answer_pattern) or None
-        is_right = None if gold is None else self._is_same(gold, answer)
-        process, weight = combined(scores, settings.combine), settings.answer_weight
-        reward = (1 - weight) * process + weight * bool(is_right)
+        settings, answer, gold = self.settings, attempt.answer, attempt.gold
+        # An answer that takes too long to grade is wrong.
+        is_right = None if gold is None else bool(answer and self.grader.is_same(gold, answer))
+        gold_decides = gold is not None and settings.answer_weight is None
+        # Probabilities would rank right answers by noise, which merging or padding steps can move.
+        by_verdict = settings.binary or gold_decides
+        scores = [
+            0.0 if step.forced else float(step.correct) if by_verdict else step.p_correct
+            for step in judged
+        ]
+        scores += [0.0] * min(attempt.count - len(judged), _MOST_ZEROS)
+        process = combined(scores, settings.combine)
+        if attempt.cut_off or (settings.require_answer and answer is None):
+            reward = 0.0
+        elif gold_decides:  # to pay for a wrong answer's steps is to pay for fooling the judge
+            reward = (1 + process) / 2 if is_right else 0.0
+        else:
+            weight = settings.answer_weight or 0
+            reward = (1 - weight) * process + weight * bool(is_right)
         return Scored(
-            reward=0.0 if settings.require_answer and answer is None else reward,
+            reward=reward,
             process=process,
-            steps=tuple(map(StepScore, scores, (step.span for step in attempt.steps))),
+            steps=tuple(
+                StepScore(scores[n] if n < len(judged) else 0.0, step.span)
+                for n, step in enumerate(attempt.steps)
+            ),
             judged_steps=len(judged),
             text=attempt.text,
             answer=answer,
             is_right=is_right,
+            cut_off=attempt.cut_off,
+            forced_steps=sum(step.forced for step in judged),
         )
 
-    def _is_same(self, gold: str, answer: str | None) -> bool:
-        """Return whether the answer is right. One that takes too long to grade is wrong."""
-        if answer is None or spelling(answer) == spelling(gold):
-            return answer is not None
-        grader = self._graders.get()
-        try:
-            return bool(grader.is_same(gold, answer))
-        finally:
-            self._graders.put(grader)
+    def report(self, batch: Sequence[Scored]) -> None:
+        """Warn if all of a batch got 0 for being unfinished, so that nobody trains on it unawares.
+
+        Of batches of one, the first is reported, and after that only a long run.
+        """
+        if not batch:
+            return
+        if any(each.reward or (each.answer and not each.cut_off) for each in batch):
+            self._patience = _PATIENCE
+            return
+        self._patience -= 1
+        cut_off = sum(each.cut_off for each in batch)
+        needs_answer = self.settings.require_answer or batch[0].is_right is not None
+        if (needs_answer or cut_off == len(batch)) and (len(batch) > 1 or self._patience <= 0):
+            self._patience = _PATIENCE
+            log.warning(
+                f"Every reward is 0: of the last {len(batch)} completions, {cut_off} were cut off "
+                f"and {len(batch) - cut_off} have no final answer. If answers are marked in a way "
+                "of your own, give answer_pattern. If the task has none, give require_answer=False "
+                "(--no-require-answer) and no golds."
+            )

@@ -215,10 +215,8 @@ class RemoteScoring:
             if verdict := protocol.verdict(reply):
                 return Score(self._log_odds(reply, verdict.correct), forced=True)
             if reply.finish_reason != "length":
-                raise InputError(
-                    "The endpoint wrote no verdict, not even when asked for one alone."
-                )
-        raise InputError(
+                raise NoVerdict("The endpoint wrote no verdict, not even when asked for one alone.")
+        raise NoVerdict(
             f"The endpoint wrote no verdict within max_new_tokens={asked.max_new_tokens}, not even "
             "when asked for one alone. Raise that limit, which hidden reasoning counts against."
         )

@@ -5,13 +5,12 @@ import inspect
 import json
 import threading
 from collections.abc import Mapping, Sequence
-from numbers import Number
 from typing import Any, Literal
 
 from gprm_jax.errors import InputError
-from gprm_jax.judge.completions import judge_attempts, read_attempts
+from gprm_jax.judge.completions import RewardSettings
 from gprm_jax.judge.judge import Judge
-from gprm_jax.judge.rewards import RewardSettings, Scored, Scorer
+from gprm_jax.judge.rewards import Scored, Scorer
 from gprm_jax.storage.files import PathLike
 from gprm_jax.text.chat import Chat
 
@@ -30,33 +29,40 @@ class Reward:
         *,
         combine: str = "min",
         binary: bool = False,
-        answer_weight: float = 0,
-        answer_column: str = "answer",
-        require_answer: bool = False,
+        answer_weight: float | None = None,
+        answer_column: str | None = None,
+        require_answer: bool = True,
         answer_pattern: str | None = None,
         thoughts: Literal["split", "drop"] = "split",
         starts_in_thought: bool = False,
+        max_completion_length: int | None = None,
         **judge_options: Any,
     ) -> None:
         """Make a reward of a `Judge`, or of what `Judge.from_pretrained` takes.
 
         A step scores its `p_correct` or, with `binary`, 1 or 0 by its verdict. `combine` makes one
-        score of the steps': "min", "softmin", "mean", "product" or "last". `answer_weight` is the
-        share of the reward that is paid for the right final answer, whose gold is in the data set's
-        `answer_column`. With `require_answer`, a completion that gives no final answer gets 0.
+        score of the steps': "min", "softmin", "mean", "product" or "last". A completion gets 0 if
+        it is cut off or, unless `require_answer` is false, gives no final answer.
+
+        Golds are read from `answer_column`, or from a column with a name such as "answer". A wrong
+        answer then gets 0, and a right one 0.5 and up to 0.5 more by the verdicts on its steps.
+        With `answer_weight`, that share is paid for the answer instead, and the rest for the steps.
+
         `answer_pattern` is a regular expression that finds the answer, in place of our own rules.
         Set `starts_in_thought` if the policy's chat template opens a thought for it.
+        `max_completion_length` is the trainer's limit, by which `completion_ids` show a cut.
         """
         chosen = {"combine": combine, "binary": binary, "thoughts": thoughts}
         chosen |= {"answer_weight": answer_weight, "require_answer": require_answer}
         chosen |= {"answer_pattern": answer_pattern, "starts_in_thought": starts_in_thought}
+        chosen |= {"answer_column": answer_column, "max_completion_length": max_completion_length}
         self._settings = RewardSettings.parse(chosen, "Reward")
         known = (
             () if isinstance(model, Judge) else inspect.signature(Judge.from_pretrained).parameters
         )
         if unknown := [name for name in judge_options if name not in known]:
             raise InputError(f"Reward takes no {unknown[0]!r} with this model.")
-        self._model, self._judge_options, self._answer_column = model, judge_options, answer_column
+        self._model, self._judge_options = model, judge_options
         self._opened: tuple[Judge, Scorer] | None = None
         self.__name__ = "gprm_reward"  # trainers log a reward under its function's name
 
@@ -71,7 +77,8 @@ class Reward:
         **columns: Any,
     ) -> list[float]:
         """Return each completion's reward. If the judge fails, this raises."""
-        return [scored.reward for scored in self.details(prompts, completions, **columns)]
+        details = self.details(prompts, completions, completion_ids=completion_ids, **columns)
+        return [scored.reward for scored in details]
 
     async def acall(
         self,
@@ -81,26 +88,16 @@ class Reward:
         **columns: Any,
     ) -> list[float]:
         """Return each completion's reward, without blocking the event loop."""
-        return await asyncio.to_thread(lambda: self(prompts, completions, **columns))
+        return await asyncio.to_thread(
+            lambda: self(prompts, completions, completion_ids, **columns)
+        )
 
     def details(
         self, prompts: Sequence[Chat], completions: Sequence[Chat], **columns: Any
     ) -> list[Scored]:
         """Return each completion's reward together with its steps' scores and its answer."""
-        settings, name = self._settings, self._answer_column
-        reading = settings.splitting, settings.starts_in_thought
-        attempts = read_attempts(prompts, completions, columns, *reading)
         judge, scorer = self._open()
-        given = columns.get(name) if settings.answer_weight else None
-        given = (
-            [given] * len(attempts)
-            if isinstance(given, str | Mapping | Number | None)
-            else list(given)
-        )
-        if len(given) != len(attempts):
-            raise InputError(f"The column {name!r} must have one entry for each completion.")
-        golds = [scorer.gold(gold, f"the column {name!r} (answer_column)") for gold in given]
-        return list(map(scorer.score, attempts, judge_attempts(judge.judging, attempts), golds))
+        return scorer.batch(judge.judging, prompts, completions, columns)
 
     def _open(self) -> tuple[Judge, Scorer]:
         with _opening:
@@ -124,6 +121,7 @@ def verl_reward(
     """Return one sample's reward as verl's `score`. `model` and `options` are those of `Reward`.
 
     verl does not pass the prompt, so `extra_info` needs a "prompt", "question" or "problem".
+    `answer_column` names a key of `extra_info` that holds the gold in place of `ground_truth`.
     """
     prompts: list[Any] = [(extra_info or {}).get(key) for key in _PROMPT_KEYS]
     prompts = [each.tolist() if hasattr(each, "tolist") else each for each in prompts]
@@ -132,7 +130,10 @@ def verl_reward(
     options = {name: value for name, value in options.items() if name not in _VERL_ADDS}
     key = json.dumps([model, options], sort_keys=True, default=str)
     if key not in _verl_rewards:  # each process opens a judge once
-        _verl_rewards.setdefault(key, Reward(model, answer_column="ground_truth", **options))
-    [scored] = _verl_rewards[key].details([prompt], [solution_str], ground_truth=[ground_truth])
+        _verl_rewards.setdefault(key, Reward(model, **options))
+    row = {**(extra_info or {}), "ground_truth": ground_truth}
+    names = options.get("answer_column") or "ground_truth", "finish_reason"
+    columns = {name: [row[name]] for name in names if name in row}
+    [scored] = _verl_rewards[key].details([prompt], [solution_str], **columns)
     graded = {} if scored.is_right is None else {"acc": float(scored.is_right)}
     return {"score": scored.reward, "process": scored.process, **graded}

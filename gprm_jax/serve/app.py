@@ -20,7 +20,7 @@ from gprm_jax.serve import schemas
 from gprm_jax.serve.gate import Gate
 from gprm_jax.serve.metrics import Measuring, registry_of
 from gprm_jax.serve.service import Busy, Sample, Service
-from gprm_jax.text.chat_markup import response_in
+from gprm_jax.text.chat_markup import lacks_ending, response_in
 
 T = TypeVar("T")
 
@@ -117,7 +117,7 @@ def _openrlhf_samples(body: schemas.OpenRlhfRequest) -> list[Sample]:
         if (response := response_in(query, prompt)) is None:
             raise InputError(f"'query[{n}]' must be 'prompts[{n}]' followed by its response.")
         names = f"prompts[{n}]", f"query[{n}]", f"labels[{n}]"
-        samples.append(Sample(prompt, response, label, names))
+        samples.append(Sample(prompt, response, label, names, lacks_ending(prompt, response)))
     return samples
 
 

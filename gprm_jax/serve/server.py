@@ -14,8 +14,7 @@ from gprm_jax.generate.endpoint.served import FINGERPRINT_HEADER
 from gprm_jax.generate.generator import TooLong
 from gprm_jax.generate.tasks import run_tasks
 from gprm_jax.judge.choice import JudgeChoice
-from gprm_jax.judge.completions import TRIVIAL
-from gprm_jax.judge.rewards import RewardSettings
+from gprm_jax.judge.completions import TRIVIAL, RewardSettings
 from gprm_jax.serve.app import create_app
 from gprm_jax.serve.service import Limits, Service
 from gprm_jax.storage.results import origin_hash, resolved

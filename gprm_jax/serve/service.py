@@ -15,11 +15,11 @@ from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import TooLong, Usage
 from gprm_jax.generate.tasks import Task, together
-from gprm_jax.judge.completions import TRIVIAL, Attempt
+from gprm_jax.judge.completions import TRIVIAL, Attempt, RewardSettings, gold_of
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
-from gprm_jax.judge.rewards import RewardSettings, Scorer
+from gprm_jax.judge.rewards import Scorer
 from gprm_jax.serve.schemas import ChooseRequest, JudgeRequest, Solution, StepRequest
 from gprm_jax.settings import Settings
 from gprm_jax.text.splitting import Splitting, cut
@@ -52,6 +52,7 @@ class Sample(NamedTuple):
     response: Any
     label: Any
     fields: tuple[str, str, str] = ("prompt", "response", "label")
+    cut_off: bool = False
 
 
 class Service:
@@ -117,20 +118,18 @@ class Service:
     async def rewards(self, samples: Sequence[Sample], usage: Usage) -> list[float]:
         """Return each sample's reward. Steps past the limit score 0, as do any that do not fit."""
         with self._place(len(samples)):
-            read = await asyncio.to_thread(lambda: list(map(self._read_sample, samples)))
-            attempts, golds = [each[0] for each in read], [each[1] for each in read]
+            attempts = await asyncio.to_thread(lambda: list(map(self._read_sample, samples)))
             judged = await self.dispatcher.run(self._judge_all(attempts), usage)
             for attempt, steps in zip(attempts, judged, strict=True):
                 self.health.add(Judgment(id="", steps=steps))
-                self.unjudged_steps += len(attempt.steps) - len(steps)
-            scored = map(self._scorer.score, attempts, judged, golds)
-            return await asyncio.wrap_future(
-                self._grading.submit(list, (each.reward for each in scored))
-            )
+                self.unjudged_steps += attempt.count - len(steps)
+            scoring = self._grading.submit(list, map(self._scorer.score, attempts, judged))
+            self._scorer.report(scored := await asyncio.wrap_future(scoring))
+            return [each.reward for each in scored]
 
     def _judge_all(self, attempts: Sequence[Attempt]) -> Task[list[tuple[StepJudgment, ...]]]:
         distinct = list(dict.fromkeys(attempts))
-        tasks = [attempt.judged(self.judging, self.limits.max_steps) for attempt in distinct]
+        tasks = [attempt.judged(self.judging) for attempt in distinct]
         try:
             found = dict(zip(distinct, (yield from together(tasks)), strict=True))
         except InputError as error:  # the input has been checked, so the judge is at fault
@@ -167,18 +166,26 @@ class Service:
             raise error
         return Trace(asked.problem, steps, id=name)
 
-    def _read_sample(self, sample: Sample) -> tuple[Attempt, str | None]:
+    def _read_sample(self, sample: Sample) -> Attempt:
         prompt, response, label = sample.fields
         notes, settings = Counter[str](), self._scorer.settings
-        reading = settings.splitting, settings.starts_in_thought
+        gold = gold_of(sample.label, f"'{label}'", settings)
         try:
-            attempt = Attempt.read(sample.prompt, sample.response, {}, notes, *reading)
+            attempt = Attempt.read(
+                sample.prompt,
+                sample.response,
+                settings,
+                notes,
+                gold=gold,
+                cut_off=sample.cut_off,
+                most_steps=self.limits.max_steps,
+            )
         except InputError as error:
             raise InputError(f"'{prompt}' and '{response}' cannot be read: {error}") from None
         if notes and not self._has_noted:
             self._has_noted = True
             log.warning(f"In the chats to reward, {'; '.join(notes)}. This is said only once.")
-        return attempt, self._scorer.gold(sample.label, f"'{label}'")
+        return attempt
 
 
 def _require_text(name: str, value: str) -> None:

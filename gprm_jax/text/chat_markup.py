@@ -24,6 +24,7 @@ _MEANINGFUL = r"(?!<\|(?:begin|end)_of_(?:thought|box)\|>)"
 _START = re.compile(rf"(?:\s*+{_MEANINGFUL}(?:{_SPECIAL}))++")
 _LAST_TOKEN = re.compile(rf"{_MEANINGFUL}(?:{_SPECIAL})\Z")
 _LONGEST_TOKEN = 64
+_TAIL, _HEAD = 16, 256  # the characters at each end by which what is left of a prompt is known
 # What templates put into the system turn by themselves, which says nothing about the task.
 _STOCK_SYSTEM = re.compile(
     r"(?:You are Qwen, created by Alibaba Cloud\. )?You are a helpful assistant\.\Z"
@@ -80,8 +81,21 @@ def without_ending(response: str) -> str:
         end = kept = token.start()
 
 
+def lacks_ending(prompt: str, response: str) -> bool:
+    """Return whether a response, decoded with its special tokens, leaves its turn unfinished."""
+    return (
+        bool(_TURN.search(prompt) and read_prompt(prompt)) and without_ending(response) == response
+    )
+
+
 def response_in(query: str, prompt: str) -> str | None:
     """Return the response in a `query` that is a prompt and its response, or None if unknown."""
+    # A long prompt may have been cut from the left, even within a character.
+    kept = query.lstrip("\ufffd")
+    tails = re.finditer(re.escape(prompt[-_TAIL:]), kept[: len(prompt)]) if prompt else ()
+    for end in reversed([tail.end() for tail in tails]):
+        if prompt.startswith(kept[: min(end, _HEAD)], len(prompt) - end):
+            return kept[end:]
     if prompt and (start := query.find(prompt)) >= 0:
         return query[start + len(prompt) :]
     # Decoding may have changed the prompt's spacing, but not its number of turns.

@@ -50,7 +50,7 @@ def test_a_critic_that_names_no_step_is_a_miss_and_pays_nothing(text):
     with serving(lambda _: text) as server:
         judge = Judge.from_pretrained(server.url, protocol="critic")
         assert "named none" in next(judge.batch([Trace("p", STEPS)])).error
-        assert Reward(judge)(["p"], ["a\nb\nc"]) == [0]
+        assert Reward(judge)(["p"], ["a\nb\nAnswer: 1"]) == [0]
 
 
 def test_a_critic_that_has_named_the_module_is_not_asked_again():

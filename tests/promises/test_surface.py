@@ -7,7 +7,13 @@ import pytest
 from promises.surface import facts
 
 RELEASES = sorted(Path(__file__).parent.glob("surface_*.txt"))
-CHANGED = {"gprm data grade defaults --gold-column to 'answer'"}  # the reader finds that column
+CHANGED = {
+    "gprm data grade defaults --gold-column to 'answer'",  # the reader finds that column
+    # A reward uses any gold that it is given, and pays nothing without a final answer.
+    "Reward defaults answer_weight to 0",
+    "Reward defaults answer_column to 'answer'",
+    "Reward defaults require_answer to False",
+}
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda file: file.stem)

@@ -499,9 +499,12 @@ def rewarded(prompts, completions, **columns):
     def solution(trace):
         seen.append(trace)
         yield from ()
-        return SimpleNamespace(steps=[SimpleNamespace(p_correct=0.5)] * len(trace.steps))
+        return SimpleNamespace(
+            steps=[SimpleNamespace(p_correct=0.5, forced=False)] * len(trace.steps)
+        )
 
     judging = SimpleNamespace(solution=solution, generator=SimpleNamespace(concurrency=1))
+    columns["require_answer"] = False
     return Judge.reward(SimpleNamespace(judging=judging), prompts, completions, **columns), seen
 
 

@@ -28,6 +28,7 @@ CHATML = f"<|im_start|>user\n{PROBLEM}<|im_end|>\n<|im_start|>assistant\n"
 @pytest.fixture(scope="module")
 def server(smoke_run):
     limits = ["--max-steps", 100, "--max-body-bytes", 100_000, "--combine", "mean"]
+    limits += ["--no-require-answer"]
     plant = "import jax; jax.config.update('jax_log_compiles', True)"
     with Server(smoke_run, *limits, plant=plant) as server:
         yield server
@@ -94,7 +95,8 @@ def test_our_client_is_a_judge_like_any_other(server, local):
 def test_our_client_starts_no_backend(server):
     code = (
         "import sys, gprm_jax; from jax._src.xla_bridge import backends_are_initialized as started;"
-        "print(gprm_jax.Reward(sys.argv[1])([sys.argv[2]], [sys.argv[3]])[0] > 0, started())"
+        "print(gprm_jax.Reward(sys.argv[1], require_answer=False)"
+        "([sys.argv[2]], [sys.argv[3]])[0] > 0, started())"
     )
     command = [sys.executable, "-c", code, server.url, PROBLEM, TEXT]
     done = subprocess.run(command, capture_output=True, text=True, env=environment())
@@ -132,7 +134,7 @@ def test_slimes_request(server, mean, prompt):
 
 def test_openrlhfs_requests(server, mean):
     url, ending = f"{server.url}/v1/reward/openrlhf", "<|im_end|><|endoftext|><|endoftext|>"
-    queries = [CHATML + TEXT + ending, CHATML.replace(". ", ".  ") + TEXT, CHATML + ending]
+    queries = [CHATML + TEXT + ending, CHATML.replace(". ", ".  ") + TEXT + ending, CHATML + TEXT]
     reply = posted(url, {"query": queries, "prompts": [CHATML] * 3, "labels": [""] * 3})
     assert reply == {"rewards": [mean, mean, 0], "scores": [mean, mean, 0]}
     # With several servers and one sample, all but the first get empty lists.
@@ -140,8 +142,9 @@ def test_openrlhfs_requests(server, mean):
 
 
 def test_verls_call(server, mean):
-    sample = {"data_source": "x", "solution_str": TEXT, "ground_truth": "1"}
+    sample = {"data_source": "x", "solution_str": TEXT, "ground_truth": None}
     settings = {"model": server.url, "combine": "mean", "reward_router_address": None}
+    settings["require_answer"] = False
     assert verl_reward(**sample, extra_info={"question": PROBLEM}, **settings)["score"] == mean
     with pytest.raises(InputError, match="extra_info must hold the prompt"):
         verl_reward(**sample, extra_info={"index": 0}, **settings)
@@ -150,18 +153,20 @@ def test_verls_call(server, mean):
 @pytest.mark.parametrize("lines", [60, 3000], ids=["the context", "the limit on steps"])
 def test_padding_past_a_limit_lowers_the_reward_alike_everywhere(server, local, lines):
     padded = TEXT + "\nMonday: 1 + 1 = 2 pens" * lines
-    [scored] = Reward(local, combine="mean").details([PROBLEM], [padded])
+    [scored] = Reward(local, combine="mean", require_answer=False).details([PROBLEM], [padded])
     assert len(TRACES[0].steps) < scored.judged_steps < 60 and scored.reward > 0
     expected = pytest.approx(scored.reward, abs=1e-4)
     assert server.post("reward", prompt=PROBLEM, response=padded).json() == expected
-    assert Reward(server.url, combine="mean")([PROBLEM], [padded]) == [expected]
+    assert Reward(server.url, combine="mean", require_answer=False)([PROBLEM], [padded]) == [
+        expected
+    ]
 
 
 def test_trl_trains_against_it(server, smoke_run, tmp_path):
     import trl
     from datasets import Dataset
 
-    reward = pickle.loads(pickle.dumps(Reward(server.url)))
+    reward = pickle.loads(pickle.dumps(Reward(server.url, require_answer=False)))
     sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 6}
     quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False}
     settings = trl.GRPOConfig(str(tmp_path), max_steps=2, logging_steps=1, **sizes, **quiet)

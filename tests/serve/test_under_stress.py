@@ -16,8 +16,8 @@ from support import SHORT_TEMPLATE, engine_of, error_of, read_lines, write_lines
 from gprm_jax import GprmError, Judge, Reward
 from gprm_jax.errors import Unavailable
 from gprm_jax.judge.choice import JudgeChoice
+from gprm_jax.judge.completions import RewardSettings
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.rewards import RewardSettings
 from gprm_jax.serve.app import create_app
 from gprm_jax.serve.service import Limits, Service
 
@@ -156,7 +156,7 @@ def test_the_key_is_a_bearer_token_or_a_password(monkeypatch):
         with pytest.raises(GprmError, match="GPRM_API_KEY"):
             Judge.from_pretrained(server.url)
         monkeypatch.setenv("GPRM_API_KEY", "s3cret")
-        assert Reward(server.url)(["p"], ["a"]) == [1] and "s3cret" not in server.log
+        assert Reward(server.url)(["p"], ["Answer: 1"]) == [1] and "s3cret" not in server.log
 
 
 @pytest.fixture

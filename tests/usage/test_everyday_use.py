@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -46,10 +47,11 @@ def test_threads_and_a_running_event_loop_get_the_same_judgments(judge):
 
 def test_a_reward_is_the_weakest_step_and_one_too_long_is_0(judge, capsys):
     problem, text = TRACES[0].problem, "\n".join(TRACES[0].steps)
+    reward = partial(judge.reward, require_answer=False)
     weakest = min(step.p_correct for step in judge(problem, text).steps)
     chat = [{"role": "user", "content": problem}]
     completions = [text, [{"role": "assistant", "content": text}], " ", "é" * 300]
-    rewards = judge.reward(prompts=[problem, chat, chat, chat], completions=completions, other=1)
+    rewards = reward(prompts=[problem, chat, chat, chat], completions=completions, other=1)
     assert rewards == [pytest.approx(weakest), pytest.approx(weakest), 0, 0]
     assert "1 of 4 completions are too long" in capsys.readouterr().err
     for neither in (["a step"], None):
@@ -70,7 +72,8 @@ def test_trl_trains_on_the_reward(judge, smoke_run, tmp_path):
     quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False}
     settings = trl.GRPOConfig(str(tmp_path), max_steps=1, logging_steps=1, **sizes, **quiet)
     prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": TRACES[0].problem}]}])
-    trainer = trl.GRPOTrainer(str(smoke_run / "hf"), judge.reward, settings, train_dataset=prompts)
+    reward = partial(judge.reward, require_answer=False)  # six random tokens give no answer
+    trainer = trl.GRPOTrainer(str(smoke_run / "hf"), reward, settings, train_dataset=prompts)
     trainer.train()
     logged = trainer.state.log_history[0]
     assert 0 < logged["rewards/reward/mean"] < 1 and logged["grad_norm"] > 0

@@ -1,5 +1,6 @@
 """The `run_recipe` function, which is the Python equivalent of `gprm run`."""
 
+import inspect
 import json
 import os
 import tempfile
@@ -101,8 +102,15 @@ def _with_reward(recipe: Recipe, reward: RewardFunction | None) -> Recipe:
     """
     if reward is None:
         return recipe
-    if not callable(reward):
-        raise InputError(f"reward must be a function of one Rollout, not {reward!r:.60}.")
+    try:
+        inspect.signature(reward).bind("a rollout")
+    except TypeError:
+        raise InputError(
+            f"reward must be a function of one Rollout, not {reward!r:.60}. It pays the judge that "
+            "is trained here, whereas a Reward pays a policy, in a trainer such as TRL."
+        ) from None
+    except ValueError:  # some built-in functions have no signature
+        pass
     if not recipe.grpo:
         raise InputError("A reward was given, but the recipe has no grpo stage to use it.")
     name = FROM_PYTHON + getattr(reward, "__name__", type(reward).__name__)
