@@ -210,7 +210,9 @@ def search(
         else None,
         find_writer(policy, dtype, engine_settings(policy_cache_tokens)) if policy else None,
         PolicySettings.parse({**sampling, **wording, "seed": seed}, "The policy"),
-        GuidedSettings(n or 1, look_ahead, max_steps) if method == "guided" else None,
+        GuidedSettings(n or 1, look_ahead, max_steps, answer_pattern)
+        if method == "guided"
+        else None,
     )
     result = job.run(problems, combine, as_path(out) if out else None, limit, part)
     options.finish(result, as_json, show_search)

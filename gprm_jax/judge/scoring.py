@@ -85,8 +85,7 @@ class TokenScoring:
         """Raise if a completion has failed, since its log-probabilities' sum of 0 is no score."""
         for completion in completions:
             if completion.failure:
-                kind = TooLong if completion.failure == "too long" else InputError
-                raise kind(f"The step could not be scored: {completion.detail}")
+                raise error_kind(completion)(f"The step could not be scored: {completion.detail}")
 
     def _request(self, asked: Request, answer: Completion) -> tuple[Request, bool]:
         """Return the request that scores both verdicts after `answer`, and whether it is forced.
@@ -178,6 +177,14 @@ class NoVerdict(InputError):
     """The failure of a judge to say anything about a solution that can be read as a verdict."""
 
 
+def error_kind(failed: Completion) -> type[GprmError]:
+    """Return the kind of error that suits a failed completion."""
+    if not failed.is_refusal:
+        return EndpointFailed
+    is_too_long = failed.failure in ("too long", "status 413") or TOO_LONG.search(failed.detail)
+    return TooLong if is_too_long else InputError
+
+
 class RemoteScoring:
     """Scoring for an endpoint, from the log-probabilities of the token where the verdicts differ.
 
@@ -225,10 +232,7 @@ class RemoteScoring:
         """Raise the kind of error that suits a failed answer, if there is one."""
         for answer in answers:
             if answer.failure:
-                is_too_long = answer.failure == "status 413" or TOO_LONG.search(answer.detail)
-                refusal = TooLong if is_too_long else InputError
-                kind = refusal if answer.is_refusal else EndpointFailed
-                raise kind(f"The endpoint failed: {answer.detail}.")
+                raise error_kind(answer)(f"The endpoint failed: {answer.detail}.")
 
     def _log_odds(self, answer: Completion, correct: bool) -> float:
         text = "".join(token.text for token in answer.tokens)

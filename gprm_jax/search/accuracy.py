@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -62,9 +63,10 @@ def outcomes(row: Result, combine: str) -> dict[str, float]:
     if "guided" in row:
         found["judged"] = bool(row["guided"]["correct"])
     elif any(candidate.judgments for candidate in judged):
-        found["judged"] = right[best_place(judged, combine)]
+        best = partial(best_place, judged, [each["group"] is not None for each in solutions])
+        found["judged"] = right[best(combine)]
         found["weighted_vote"] = voted([candidate.score(combine) for candidate in judged])
-        found |= {f"judged_by_{name}": right[best_place(judged, name)] for name in _COMPARED}
+        found |= {f"judged_by_{name}": right[best(name)] for name in _COMPARED}
     return found
 
 

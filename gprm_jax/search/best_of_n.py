@@ -9,7 +9,7 @@ from gprm_jax.generate.tasks import Task, run_tasks, together
 from gprm_jax.judge.judge import Judge
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment
-from gprm_jax.search.candidates import MIXED_RANKING, Candidate, best_place, mixes_votes
+from gprm_jax.search.candidates import LASTING, MIXED_RANKING, Candidate, best_place, mixes_votes
 from gprm_jax.search.policy import Policy, continue_solution
 from gprm_jax.text.splitting import Splitting, split_steps
 from gprm_jax.text.trace import Trace, checked_problem, checked_steps
@@ -27,6 +27,7 @@ def best_of_n(
 ) -> list[Candidate]:
     """Judge candidate solutions to `problem` and return them, best first.
 
+    Those without a final answer come last.
     `solutions` is a list of texts or of lists of steps, or a Policy from which `n` are sampled.
     `combine` turns a solution's step scores into one score: "min", "product", "mean" or "last".
     """
@@ -44,7 +45,10 @@ def best_of_n(
     [left] = run_tasks(judge.judging.generator, [judge_all(judge.judging, problem, candidates)])
     if left[0].mixed_ranking:
         log.warning(MIXED_RANKING)
-    return [left.pop(best_place(left, combine)) for _ in candidates]
+    return [
+        left.pop(best_place(left, [bool(each.answer) for each in left], combine))
+        for _ in candidates
+    ]
 
 
 def sample(
@@ -60,15 +64,18 @@ def judge_all(
 ) -> Task[list[Candidate]]:
     """Judge every step of each candidate, and return the candidates with their judgments.
 
-    A candidate that is empty or too long stays unjudged, and so ranks last. If none can be judged,
-    InputError is raised.
+    A candidate that is empty, is too long or gets no verdict stays unjudged, and so scores 0. If
+    none can be judged, InputError is raised, as is any refusal that a later try may not meet.
     """
     errors: list[InputError] = []
 
     def judged(steps: tuple[str, ...]) -> Task[tuple[StepJudgment, ...]]:
+        trace = None
         try:
-            return (yield from judging.solution(Trace(problem, steps))).steps
+            return (yield from judging.solution(trace := Trace(problem, steps))).steps
         except InputError as error:
+            if trace and not isinstance(error, LASTING):
+                raise
             errors.append(error)
             return ()
 

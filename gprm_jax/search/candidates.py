@@ -3,10 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from gprm_jax.generate.generator import TooLong
 from gprm_jax.grade.answers import final_answer
 from gprm_jax.judge.judgment import StepJudgment, combined
+from gprm_jax.judge.scoring import NoVerdict
 
+# The refusals that a candidate itself causes. After any other, its problem must be searched again.
+LASTING = (TooLong, NoVerdict)
 MIXED_RANKING = (
     "shares of votes were ranked against probabilities, because the endpoint gave no usable "
     "log-probabilities for some steps (see voted)."
@@ -28,7 +33,7 @@ class Candidate:
     def text(self) -> str:
         return "\n\n".join(self.steps)
 
-    @property
+    @cached_property
     def answer(self) -> str | None:
         """The final answer: what is boxed outside the thought, or else what is stated there."""
         return final_answer(self.written or self.text)
@@ -46,14 +51,16 @@ def mixes_votes(judgments: Iterable[StepJudgment]) -> bool:
     return {judgment.voted for judgment in judgments} >= {True, False}
 
 
-def best_place(candidates: Sequence[Candidate], combine: str) -> int:
-    """Return the index of the candidate with the highest score.
+def best_place(candidates: Sequence[Candidate], answered: Sequence[bool], combine: str) -> int:
+    """Return the index of the candidate with the highest score, of those `answered` if any are.
 
+    A judge does not ask whether a solution is finished, and so favours one that stops early.
     Log-odds break ties between saturated probabilities, and after that the first candidate wins.
     """
 
-    def rank(place: int) -> tuple[float, float]:
+    def rank(place: int) -> tuple[bool, float, float]:
         odds = [step.log_odds for step in candidates[place].judgments] or [-math.inf]
-        return candidates[place].score(combine), odds[-1] if combine == "last" else min(odds)
+        tie_break = odds[-1] if combine == "last" else min(odds)
+        return answered[place], candidates[place].score(combine), tie_break
 
     return max(range(len(candidates)), key=rank)

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeVar
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.tasks import Task, results_or_errors, together
+from gprm_jax.grade.answers import final_answer
 from gprm_jax.grade.boxes import last_boxed
 from gprm_jax.judge.judge import Judge
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment
-from gprm_jax.search.candidates import MIXED_RANKING, Candidate, mixes_votes
+from gprm_jax.search.candidates import LASTING, MIXED_RANKING, Candidate, mixes_votes
 from gprm_jax.search.policy import BETWEEN_STEPS, Policy, continue_solution
 from gprm_jax.text.thoughts import without_thought
 from gprm_jax.text.trace import Trace, checked_problem
@@ -27,6 +28,7 @@ class GuidedSettings(NamedTuple):
     n: int
     look_ahead: bool
     max_steps: int
+    answer_pattern: str | None = None  # as in `final_answer`
 
 
 @dataclass
@@ -61,7 +63,8 @@ def guided_search(
     """Build a solution step by step, keeping the judge's best of `n` proposals for each step.
 
     With `look_ahead`, the policy first completes each proposal to a whole solution, so that the
-    judge can read the steps that follow it. At most `max_steps` steps are chosen.
+    judge can read the steps that follow it, and one that reaches no final answer ranks last. At
+    most `max_steps` steps are chosen.
     """
     if min(n, max_steps) < 1:
         raise InputError("n and max_steps must be positive.")
@@ -123,8 +126,8 @@ def _propose(policy: Policy, search: _Search, settings: GuidedSettings) -> Task[
 def _choose(judging: Judging, search: _Search, settings: GuidedSettings) -> Task[None]:
     """Judge the first step of each option, and append the best to the solution.
 
-    An option that the judge refuses, as it does one that is too long, is passed over. If it refuses
-    them all, they are judged again without their look-ahead.
+    An option that is too long or gets no verdict is passed over. If all are, they are judged again
+    without their look-ahead.
     """
     history = [judgment.correct for judgment in search.judgments]
 
@@ -145,7 +148,14 @@ def _choose(judging: Judging, search: _Search, settings: GuidedSettings) -> Task
     if not found:
         raise search.refusals[-1]
     search.mixed_ranking |= mixes_votes(found.values())
-    best = max(found, key=lambda i: (found[i].p_correct, found[i].log_odds))
+
+    def rank(place: int) -> tuple[bool, float, float]:
+        # Without a look-ahead an option is no whole solution, so it is not expected to answer.
+        whole = BETWEEN_STEPS.join(search.steps + search.options[place])
+        answers = settings.look_ahead and bool(final_answer(whole, settings.answer_pattern))
+        return answers, found[place].p_correct, found[place].log_odds
+
+    best = max(found, key=rank)
     step, *search.ahead = search.options[best]
     search.steps.append(step)
     search.judgments.append(found[best])
@@ -153,10 +163,10 @@ def _choose(judging: Judging, search: _Search, settings: GuidedSettings) -> Task
 
 
 def _unless_refused(search: _Search, task: Task[T]) -> Task[T | None]:
-    """Return the result of `task`, or record that its input was refused and return None."""
+    """Return the result of `task`, or record a lasting refusal of its input and return None."""
     try:
         return (yield from task)
-    except InputError as error:
+    except LASTING as error:
         search.refusals.append(error)
         return None
 

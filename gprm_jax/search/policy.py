@@ -5,11 +5,11 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.generator import Generator, Request
 from gprm_jax.generate.load import engine_settings, find_writer
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.protocol.markers import Wording, make_inert
+from gprm_jax.judge.scoring import error_kind
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.seeds import derive_seed
 from gprm_jax.settings import Settings
@@ -90,6 +90,5 @@ def continue_solution(
     [replies] = yield [request]
     for reply in replies:
         if reply.failure:
-            kind = InputError if reply.is_refusal else GprmError
-            raise kind(f"The policy failed: {reply.detail}")
+            raise error_kind(reply)(f"The policy failed: {reply.detail}")
     return [reply.text.strip() for reply in replies]

@@ -28,6 +28,7 @@ from gprm_jax.storage.files import as_path
 from gprm_jax.text.splitting import Splitting
 
 pytestmark = pytest.mark.usefixtures("impatient")
+TOO_LONG = 400, {"error": "This model's maximum context length is 9 tokens"}, {}
 
 
 def fallible(body):
@@ -78,11 +79,56 @@ def test_guided_search_judges_each_step_with_its_future_and_reuses_the_chosen_on
 
 def test_a_solution_that_the_judge_refuses_ranks_last():
     def limited(body):
-        return (400, {}, {}) if "endless" in str(body) else scripted_teacher(body)
+        return TOO_LONG if "endless" in str(body) else scripted_teacher(body)
 
     with serving(limited) as server:
         ranked = best_of_n(Judge.from_pretrained(server.url), "p", ["endless", "BAD"])
     assert [(each.text, len(each.judgments)) for each in ranked] == [("BAD", 1), ("endless", 0)]
+
+
+def test_best_of_n_ranks_a_solution_without_an_answer_last(servers):
+    texts = ["work", "<think>\\boxed{1}", "work\n\nBAD \\boxed{9}", "work\n\n\\boxed{1"]
+    ranked = best_of_n(Judge.from_pretrained(servers[1].url), "p", texts)
+    assert [(each.answer, each.score()) for each in ranked] == [("9", 0)] + [(None, 1)] * 3
+
+
+def test_no_pick_of_the_command_is_a_solution_without_an_answer():
+    solutions = [
+        {"correct": False, "group": None, "reward": None, "judgments": judged(0.99)},
+        {"correct": False, "group": None, "reward": None, "judgments": judged(0.99)},
+        {"correct": True, "group": 2, "reward": None, "judgments": judged(0.1)},
+    ]
+    found = outcomes({"solutions": solutions}, "min")
+    assert [key for key in found if found[key] is not True] == ["pass@1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "flags"), [("\\boxed{1}", []), ("=> 1", ["--answer-pattern", "=> (.)"])]
+)
+def test_guided_search_passes_over_a_step_that_leads_to_no_answer(servers, tmp_path, ending, flags):
+    def writing(body):
+        written = body["messages"][-1]["content"]
+        if written == "p" and "stop" in body:
+            return choices("I give up.", "BAD work")
+        return choices(*[ending if written.strip() == "BAD work" else ""] * body.get("n", 1))
+
+    file, out = (
+        write_lines(tmp_path / "in.jsonl", [{"problem": "p", "answer": 1}]),
+        tmp_path / "o.jsonl",
+    )
+    with serving(writing) as policy:
+        models = "--policy", policy.url, "--model", servers[1].url
+        gprm("search", "guided", file, *models, "-n", 2, "--out", out, *flags)
+    assert read_lines(out)[0]["guided"]["steps"] == ["BAD work", ending]
+
+
+@pytest.mark.parametrize("search", [best_of_n, guided_search])
+def test_a_refusal_that_may_pass_fails_the_problem_and_not_the_candidate(servers, search):
+    def reloading(body):
+        return (400, {"error": "Reloading"}, {}) if "BAD" in str(body) else scripted_teacher(body)
+
+    with serving(reloading) as judge, pytest.raises(InputError, match="Reloading"):
+        search(Judge.from_pretrained(judge.url), "p", Policy.from_pretrained(servers[0].url), n=2)
 
 
 def test_a_search_that_runs_out_of_rounds_keeps_its_last_completion(servers):
@@ -127,7 +173,7 @@ def test_each_way_of_picking():
 def test_log_odds_break_saturated_ties():
     step = judged(0.5)[0] | {"p_correct": 1.0}
     candidates = [Candidate((), (StepJudgment(**step | {"log_odds": x}),)) for x in (40, 60, 60)]
-    assert best_place(candidates, "product") == 1
+    assert best_place(candidates, [True] * 3, "product") == 1
 
 
 @pytest.mark.parametrize("method", ["best-of-n", "guided"])
@@ -381,11 +427,11 @@ def test_only_a_solutions_one_number_is_its_reward(searched, tmp_path, capsys, r
 def test_guided_search_passes_over_a_candidate_that_is_too_long(refuser, capsys):
     def writing(body):
         if refuser == "policy" and "endless" in str(body):
-            return 400, {}, {}
+            return TOO_LONG
         return choices("endless", "\\boxed{1}") if "stop" in body else choices("\\boxed{9}")
 
     def judging(body):
-        return (400, {}, {}) if "endless" in str(body) else scripted_teacher(body)
+        return TOO_LONG if "endless" in str(body) else scripted_teacher(body)
 
     with serving(writing) as policy, serving(judging) as judge:
         found = guided_search(
@@ -399,7 +445,7 @@ def test_guided_search_keeps_its_look_ahead_when_the_policy_has_no_room_for_prop
     def writing(body):
         if "stop" not in body:
             return choices("\\boxed{1}")
-        return (400, {}, {}) if "work" in str(body) else choices("work", "work")
+        return TOO_LONG if "work" in str(body) else choices("work", "work")
 
     with serving(writing) as policy:
         judge = Judge.from_pretrained(servers[1].url)
@@ -409,7 +455,7 @@ def test_guided_search_keeps_its_look_ahead_when_the_policy_has_no_room_for_prop
 
 def test_guided_search_drops_the_look_ahead_if_every_candidate_is_too_long():
     def judging(body):
-        return (400, {}, {}) if "endless" in str(body) else scripted_teacher(body)
+        return TOO_LONG if "endless" in str(body) else scripted_teacher(body)
 
     def writing(body):
         return choices("work" if "stop" in body else "endless")
