@@ -9,7 +9,9 @@ from typing import Any, Self
 from gprm_jax.errors import InputError
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.read.files.sources import Source
-from gprm_jax.storage.results import INPUT_HASH
+from gprm_jax.storage.files import read_versioned
+from gprm_jax.storage.outputs import meta_file
+from gprm_jax.storage.results import INPUT_HASH, ORIGIN_HASH, origin_hash
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ def read_predictions(source: Source, threshold: float | None) -> dict[str, Predi
         raise InputError(f"--threshold must be a finite number, not {threshold}.")
     found: dict[str, Prediction | None] = {}
     bare_scores: list[float] = []
-    contradicted = set()
+    contradicted, origins = set(), set()
     for row in source.rows():
         try:
             fields = row.fields()
@@ -83,16 +85,32 @@ def read_predictions(source: Source, threshold: float | None) -> dict[str, Predi
             raise InputError(f"{row.place}: not a prediction: {reason}") from None
         if prediction:
             source.say_columns([column for column in columns if column in fields], fields)
+        if INPUT_HASH in columns and fields.get(ORIGIN_HASH):
+            origins.add(str(fields[ORIGIN_HASH]))
         first = found.setdefault(name, prediction)
         if (first and first.verdicts) != (prediction and prediction.verdicts):
             contradicted.add(name)
     _require_probabilities(bare_scores)
+    if len(origins) > 1:
+        _require_one_judge(source, origins)
     if contradicted:
         log.warning(
             f"{len(contradicted)} ids, such as {min(contradicted)!r}, have several predictions "
             "that differ. The first of each is used."
         )
     return found
+
+
+def _require_one_judge(source: Source, origins: set[str]) -> None:
+    """Raise InputError unless the files' records show that `origins` differ in the input alone."""
+    metas = (meta for meta in map(meta_file, source.files()) if meta.exists())
+    known = (read_versioned(meta).get("origin", {}) for meta in metas)
+    judges = {origin_hash(o): origin_hash(o | {"input": None, "data": None}) for o in known}
+    if len({judges.get(each, each) for each in origins}) > 1:
+        raise InputError(
+            f"{source.name} holds judgments of several judges or settings. Give each its own "
+            "--predictions."
+        )
 
 
 def _require_probabilities(scores: list[float]) -> None:

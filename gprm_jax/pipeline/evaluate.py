@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -24,16 +25,19 @@ from gprm_jax.seeds import derive_seed
 from gprm_jax.storage.files import (
     Path,
     entries,
+    read_versioned,
     versioned_json,
     write_lines,
     write_text,
     write_versioned,
 )
 from gprm_jax.storage.lines import json_line
+from gprm_jax.storage.lock import exclusive
 from gprm_jax.storage.outputs import (
     WHOLE,
     Shard,
     default_output,
+    first_begun,
     has_results,
     require_output_folder,
     shards_begun,
@@ -45,6 +49,7 @@ log = logging.getLogger(__name__)
 _MARKER = "gprm_eval.json"
 _JUDGMENTS, _ORIGINALS = "judgments.jsonl", "originals.jsonl"
 _REPORTS = ("result.json", "report.html", "official.jsonl", "comparison.json", "comparison.html")
+_SAMPLE = "sample"  # the subfolder for a report that must not replace one on more cases
 _WHOLE = 0.99  # a few of PRMBench's ids repeat, so the whole set has slightly fewer cases
 
 NamedJudge = tuple[str, JudgeChoice | Source]
@@ -111,15 +116,21 @@ class Evaluation:
         a file counts as right if its score is at least that.
         """
         entered = self._enter(judges, threshold, WHOLE)
-        for entry in entered:
-            if entry.model:
-                self._judge(entry, WHOLE)
-        scored = [
-            Scored(self.benchmark, self.cases, [each.predictions.get(c.id) for c in self.cases])
-            for each in entered
-        ]
-        results = list(map(self._report, entered, scored))
-        return results[0] if len(results) == 1 else self._compare(results, scored)
+        folders = [entry.folder for entry in entered]
+        if len(entered) > 1:
+            compared = {"judges": list(map(str, folders)), "cases": self._sample()}
+            folders.append(self.out or self._default_folder(compared))
+            self._claim(folders[-1], is_for_judgments=False)
+        with ExitStack() as locks:
+            for folder in set(folders):
+                locks.enter_context(exclusive(folder))
+            for entry in entered:
+                if entry.model:
+                    self._judge(entry, WHOLE)
+            said = ([entry.predictions.get(case.id) for case in self.cases] for entry in entered)
+            scored = [Scored(self.benchmark, self.cases, each) for each in said]
+            results = list(map(self._report, entered, scored))
+            return results[0] if len(results) == 1 else self._compare(results, scored, folders[-1])
 
     def judge_shard(
         self, judges: Sequence[NamedJudge], threshold: float | None, shard: Shard
@@ -163,14 +174,28 @@ class Evaluation:
         for case in self.cases:
             if prediction := predictions.get(case.id):
                 _require_same_trace(case, prediction)
-                if threshold is not None:
-                    _require_a_verdict(case, prediction, threshold)
+                self._require_enough_steps(case, prediction, threshold)
         files = set(source.files())
         self._prediction_files |= files
-        origin = {"predictions": source, "data": self.source.name, "threshold": threshold}
-        out = out or self._default_folder(origin)
+        origin = {"predictions": source, "threshold": threshold, "data": self._data}
+        out = out or self._default_folder(origin | {"cases": self._sample()})
         self._claim(out, is_for_judgments=out / _JUDGMENTS in files)
         return _Entry(name, out, predictions=predictions)
+
+    def _require_enough_steps(self, case: Case, said: Prediction, threshold: float | None) -> None:
+        """Raise InputError if a judgment ends before a step that the score depends on."""
+        if not (case.trace and 0 < len(said.steps) < len(case.trace.steps)):
+            return
+        if self.benchmark.needs_every_step and said.input_hash:
+            raise InputError(
+                f"The judgment of {case.id!r} ends at its first error, but {self.benchmark.title} "
+                "scores every step. Judge without --stop-at-error."
+            )
+        if threshold is not None and said.first_error is None:
+            raise InputError(
+                f"The judgment of {case.id!r} ends at a step that --threshold {threshold:g} calls "
+                "right. Judge with --all-steps first."
+            )
 
     def _enter_model(
         self, name: str, choice: JudgeChoice, shard: Shard, out: Path | None
@@ -178,7 +203,8 @@ class Evaluation:
         if not any(case.trace for case in self.cases):
             raise InputError(f"{self.source.name} holds labels, but no trajectory to judge.")
         if domain := self.benchmark.domain:
-            choice.protocol = choice.protocol.in_domain(domain, self.benchmark.about_first_error)
+            protocol = choice.protocol.in_domain(domain, self.benchmark.about_first_error)
+            choice = JudgeChoice(choice.model, protocol, seed=choice.seed)
         job = {"data": self._data, "all_steps": self._every_step}
         if not out:
             reuse = choice.model.has_hashed_weights
@@ -188,8 +214,7 @@ class Evaluation:
             if not reuse:
                 log.info(f"{name} judges into {out}. An endpoint resumes only with --out.")
         self._claim(out, is_for_judgments=True)
-        # All shards, and the job that gathers them, keep the context of the first one begun.
-        origin = job | choice.origin(next(_judgment_files(out), None))
+        origin = job | choice.origin(first_begun(out / _JUDGMENTS, shard))
         with Results(out / _JUDGMENTS, origin, shard).held():  # refuses another judge's folder
             return _Entry(name, out, (choice, origin))
 
@@ -227,7 +252,7 @@ class Evaluation:
 
     def _report(self, entry: _Entry, scored: Scored) -> Result:
         """Write one judge's result and its page, and return the result."""
-        benchmark, out = self.benchmark, entry.folder
+        benchmark, out = self.benchmark, self._place_of_report(entry.folder)
         result: Result = {
             "benchmark": self.name,
             "title": benchmark.title,
@@ -248,7 +273,6 @@ class Evaluation:
             result |= {"calibration": scored.calibration(), "sweep": threshold_sweep(scored)}
             if not result["sweep"]:
                 log.warning("There is no threshold sweep, because some steps have no probability.")
-        self._remove_reports(out)
         if self.official:
             ids = (case.id for case in [*self.cases, *self._originals])
             rows = (official_row(name, entry.predictions.get(name)) for name in ids)
@@ -258,10 +282,9 @@ class Evaluation:
         write_text(out / "report.html", report_page(scored, result))
         return result | ({"failed": entry.failed} if entry.model else {})
 
-    def _compare(self, results: Sequence[Result], scored: Sequence[Scored]) -> Result:
+    def _compare(self, results: Sequence[Result], scored: Sequence[Scored], folder: Path) -> Result:
         """Write and return the judges' results, each with its difference from the first."""
-        out = self.out or self._default_folder({"reports": [each["report"] for each in results]})
-        self._claim(out, is_for_judgments=False)
+        out = folder / _SAMPLE if self._reports_on_more(folder) else folder
         gaps = [None, *(each.difference(scored[0]) for each in scored[1:])]
         disputed = disagreements(scored)
         comparison = {
@@ -275,6 +298,25 @@ class Evaluation:
         write_versioned(out / "comparison.json", comparison)
         write_text(out / "comparison.html", comparison_page(self.benchmark, comparison, disputed))
         return comparison
+
+    def _sample(self) -> list[tuple[str, int | None]]:
+        """Return the scored cases' ids and labels, on which a report depends."""
+        return [(case.id, case.first_error) for case in self.cases]
+
+    def _place_of_report(self, folder: Path) -> Path:
+        """Return the folder for a judge's new report, after removing those that it outdates."""
+        if self._reports_on_more(folder):
+            log.info(f"The report in {folder} is on more cases than --limit, and stays.")
+            self._remove_reports_in(folder / _SAMPLE)
+            return folder / _SAMPLE
+        self._remove_reports(folder)
+        return folder
+
+    def _reports_on_more(self, folder: Path) -> bool:
+        """Return whether `folder` has a finished report on more cases than `limit` leaves."""
+        files = (folder / name for name in ("result.json", "comparison.json"))
+        reports = (read_versioned(file) for file in files if self.limit and file.exists())
+        return any(each.get("judges", [each])[0]["cases"] > len(self.cases) for each in reports)
 
     def _default_folder(self, origin: Origin, reuse: bool = True) -> Path:
         return default_output(f"runs/eval/{self.name}-{{}}", origin_hash(origin), reuse)
@@ -291,18 +333,19 @@ class Evaluation:
             (out / _MARKER).write_text(versioned_json({}))
         elif _MARKER not in names:
             raise InputError(f"--out must be a new or empty folder, or one of gprm eval: {out}.")
-        if not is_for_judgments and any(map(has_results, _judgment_files(out))):
+        files = (shard.file(out / _JUDGMENTS) for shard in shards_begun(out / _JUDGMENTS))
+        if not is_for_judgments and any(map(has_results, files)):
             raise InputError(f"{out} holds a model's judgments and report. Choose another --out.")
 
     def _remove_reports(self, folder: Path) -> None:
-        """Remove a judge's reports and any comparison around them, but no file that is scored."""
+        """Remove a judge's reports, and any comparison around them."""
         for place in {folder, self.out or folder}:
-            for report in {place / name for name in _REPORTS} - self._prediction_files:
-                report.unlink(missing_ok=True)
+            self._remove_reports_in(place)
+            self._remove_reports_in(place / _SAMPLE)
 
-
-def _judgment_files(folder: Path) -> Iterator[Path]:
-    return (shard.file(folder / _JUDGMENTS) for shard in shards_begun(folder / _JUDGMENTS))
+    def _remove_reports_in(self, folder: Path) -> None:
+        for report in {folder / name for name in _REPORTS} - self._prediction_files:
+            report.unlink(missing_ok=True)
 
 
 def _total_usage(rows: Sequence[Result]) -> dict[str, int] | None:
@@ -329,15 +372,4 @@ def _require_same_trace(case: Case, prediction: Prediction) -> None:
             f"The judgment of {case.id!r} was made of another problem or other steps than the "
             "data has under that id. Give the rows that were judged, in the same order and with "
             "the same reading flags, or judge the data with --model."
-        )
-
-
-def _require_a_verdict(case: Case, prediction: Prediction, threshold: float) -> None:
-    """Raise InputError if a judge stopped at a step that `threshold` would have let it pass."""
-    if not (prediction.steps and case.trace):
-        return
-    if prediction.first_error is None and len(prediction.steps) < len(case.trace.steps):
-        raise InputError(
-            f"The judgment of {case.id!r} ends at a step that --threshold {threshold:g} calls "
-            "right. Judge with --all-steps first."
         )

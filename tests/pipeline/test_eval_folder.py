@@ -8,6 +8,8 @@ from fake_gcs import ROOT, isolated
 from support import SHORT_TEMPLATE, error_of, gprm, read_lines, write_lines
 
 from gprm_jax.read.files.sources import Source
+from gprm_jax.storage.files import as_path
+from gprm_jax.storage.lock import exclusive
 
 ROWS = [
     {"id": f"r{n}", "problem": f"p{n}", "steps": ["BAD" if n % 3 else "a"], "labels": [n % 2 == 0]}
@@ -139,3 +141,50 @@ def test_shards_and_reports_in_a_bucket(gcs, tmp_path):
     assert result["report"] == f"{ROOT}/out/report.html" and b"<h1>" in gcs.read("out/report.html")
     assert json.loads(gcs.read("out/result.json"))["f1"] == result["f1"] > 0
     assert gcs.read("out/judgments.jsonl").count(b"\n") == 7
+
+
+@pytest.mark.parametrize("judges", [1, 2])
+def test_a_smaller_limit_leaves_the_report_on_more_cases(command, server, tmp_path, judges):
+    command = [*command, *["--model", server.url] * judges, "--out", "out"]
+    whole = result_of(*command)
+    before = {f: text for f, text in contents(tmp_path / "out").items() if ".jsonl" not in f.name}
+    assert "/out/sample/" in result_of(*command, "--limit", 2)["report"]
+    assert before.items() <= contents(tmp_path / "out").items()
+    assert result_of(*command) == whole and not list(tmp_path.glob("out/**/sample/*"))
+
+
+def test_the_default_folder_of_predictions_depends_on_the_cases(command, theirs, tmp_path):
+    flags = [[], ["--limit", 2], ["--limit", 2, "--seed", 1]]
+    reports = {result_of(*command, *theirs, *each)["report"] for each in flags}
+    write_lines(tmp_path / "data.jsonl", [row | {"labels": [False]} for row in ROWS])
+    assert len(reports | {result_of(*command, *theirs)["report"]}) == 4
+
+
+def test_two_jobs_never_write_one_report(command, theirs, tmp_path):
+    gprm(*command, *theirs, "--out", "out")
+    with exclusive(as_path(tmp_path / "out")):
+        assert "Another job" in error_of(*command, *theirs, "--out", "out")
+
+
+def test_predictions_may_be_of_several_inputs_but_only_of_one_judge(command, server, tmp_path):
+    def judge(name, rows, *flags):
+        file = write_lines(tmp_path / f"{name}.jsonl", rows)
+        gprm("judge", file, "--model", server.url, "--out", f"said/{name}.jsonl", *flags)
+
+    judge("first", ROWS[:3])
+    judge("second", ROWS[3:6])
+    assert result_of(*command, "--predictions", "said")["coverage"] == pytest.approx(600 / 7)
+    judge("third", ROWS[6:], "--seed", 1)
+    assert "several judges" in error_of(*command, "--predictions", "said")
+
+
+def test_prmbench_refuses_judgments_that_stopped_at_an_error(server, tmp_path):
+    row = {"classification": "circular", "idx": 0, "error_steps": [1], "modified_question": "q"}
+    row |= {"original_question": "q", "original_process": ["a", "b"]}
+    data = write_lines(tmp_path / "data.jsonl", [row | {"modified_process": ["BAD", "b"]}])
+    command = ["eval", "prmbench", "--data", data, "--out", tmp_path / "out", "--predictions"]
+    whole, stopped = tmp_path / "whole.jsonl", tmp_path / "stopped.jsonl"
+    gprm("judge", data, "--model", server.url, "--out", whole)
+    gprm("judge", data, "--model", server.url, "--out", stopped, "--stop-at-error")
+    assert result_of(*command, whole)["overall"] == 100
+    assert "scores every step" in error_of(*command, stopped)
