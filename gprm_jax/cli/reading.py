@@ -18,6 +18,11 @@ SOURCE_HELP = (
     "Hugging Face hub ids, or - for standard input."
 )
 
+
+def _path(help: str) -> Any:
+    return Annotated[str | None, typer.Option(metavar="PATH", help=help)]
+
+
 _FLAGS = {
     "problem_column": Annotated[
         list[str] | None,
@@ -27,36 +32,18 @@ _FLAGS = {
             "join several. A PATH is a column's name, or a JMESPath such as doc.turns[0].text.",
         ),
     ],
-    "steps_column": Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH",
-            help="Column that holds one solution, as text, a list of steps or a chat, if not "
-            "steps, solution, response or another usual name.",
-        ),
-    ],
-    "solutions_column": Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH", help="Column that lists several whole solutions to the row's problem."
-        ),
-    ],
-    "labels_column": Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH",
-            help="Column that says which steps are right, or in a search which solutions, if not "
-            "labels.",
-        ),
-    ],
-    "first_error_column": Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH",
-            help="Column that numbers the first wrong step, in place of labels. Null, -1 and N/A "
-            "mean that no step is wrong. Needs --first-step.",
-        ),
-    ],
+    "steps_column": _path(
+        "Column that holds one solution, as text, a list of steps or a chat, if not "
+        "steps, solution, response or another usual name."
+    ),
+    "solutions_column": _path("Column that lists several whole solutions to the row's problem."),
+    "labels_column": _path(
+        "Column that says which steps are right, or in a search which solutions, if not labels."
+    ),
+    "first_error_column": _path(
+        "Column that numbers the first wrong step, in place of labels. Null, -1 and N/A "
+        "mean that no step is wrong. Needs --first-step."
+    ),
     "first_step": Annotated[
         int | None,
         typer.Option(
@@ -66,13 +53,8 @@ _FLAGS = {
             help="The number that --first-error-column gives to a solution's first step.",
         ),
     ],
-    "id_column": Annotated[
-        str | None, typer.Option(metavar="PATH", help="Column that identifies each row, if not id.")
-    ],
-    "rows": Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="Where the rows are, in a file that is one JSON object."),
-    ],
+    "id_column": _path("Column that identifies each row, if not id."),
+    "rows": _path("Where the rows are, in a file that is one JSON object."),
     "group_by": Annotated[
         str | None,
         typer.Option(

@@ -48,7 +48,9 @@ class TraceFile:
     @cached_property
     def _rows(self) -> Spool[list[Item]]:
         funnel = Funnel("")
-        items = read_with_rows(self.source, funnel, limit=self.limit, every=self.shard)
+        items = read_with_rows(
+            self.source, funnel, limit=self.limit, every=self.shard, needs_labels=False
+        )
         rows = Spool(list(each) for _, each in groupby(items, lambda item: item[1].place))
         for reason, count in funnel.dropped.items():
             if reason != UNREADABLE:
@@ -63,7 +65,7 @@ class TraceFile:
     def first_trace(self) -> Trace:
         """Return the first readable trace without reading on, or raise InputError."""
         first_problem = ""
-        for row, _ in read_with_rows(self.source, limit=self.limit):
+        for row, _ in read_with_rows(self.source, limit=self.limit, needs_labels=False):
             if isinstance(row, Trace):
                 return row
             first_problem = first_problem or row.error

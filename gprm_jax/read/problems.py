@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gprm_jax.text.splitting import Splitting
 from gprm_jax.text.trace import Trace
@@ -11,6 +11,16 @@ from gprm_jax.text.trace import Trace
 _TYPESETTING = re.compile(r"\\(left|right|displaystyle|text|mathrm|mathbf)\b|\\[dt](?=frac)")
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|\d+|[^\W\d_\u3040-\u9fff]+|[+=<>^*/]")
+
+
+class Solution(NamedTuple):
+    """A solution and its problem, before `steps`, a list or a text, is checked and split."""
+
+    problem: str | None
+    steps: Any
+    labels: Any
+    splitting: Splitting
+    text: str | None = None  # all that was written, with the tags of its thought
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from gprm_jax.read.files.columns import Columns
 from gprm_jax.text.splitting import Splitting
 
 Name = Annotated[str, Field(min_length=1)]
+_RENAMED = {"group_by": "group", "max_characters": "chat_characters"}
 
 
 class ReadingSettings(Splitting):
@@ -31,16 +32,7 @@ class ReadingSettings(Splitting):
 
     def columns(self) -> Columns:
         """Return these choices in the form that a `Source` takes."""
-        return Columns(
-            problem=self.problem_column,
-            steps=self.steps_column,
-            solutions=self.solutions_column,
-            labels=self.labels_column,
-            first_error=self.first_error_column,
-            first_step=self.first_step,
-            id=self.id_column,
-            rows=self.rows,
-            group=self.group_by,
-            splitting=Splitting(**self.model_dump(include=set(Splitting.model_fields))),
-            chat_characters=self.max_characters,
-        )
+        keys = set(ReadingSettings.model_fields) - set(Splitting.model_fields)
+        named = {_RENAMED.get(k, k.removesuffix("_column")): getattr(self, k) for k in keys}
+        splitting = Splitting(**self.model_dump(include=set(Splitting.model_fields)))
+        return Columns(**named, splitting=splitting)

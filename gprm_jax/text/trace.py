@@ -161,6 +161,20 @@ def checked_steps(solution: Any, splitting: Splitting | None = None) -> tuple[st
     return tuple(step.text for step in steps)
 
 
+def step_counts(solution: Any, splitting: Splitting) -> set[int]:
+    """Return the numbers of steps that someone who labelled a list or a text may have counted."""
+    if isinstance(solution, str):
+        return set(map(len, _readings(solution, splitting)))
+    return {len(solution)} if isinstance(solution, list | tuple) else set()
+
+
+def _readings(text: str, splitting: Splitting) -> tuple[list[Step], list[Step]]:
+    """Return a text's steps, and its steps if headings, lead-ins and tags are ordinary text."""
+    steps = cut(text, splitting)
+    is_chosen = splitting.separator or splitting.thoughts == "drop"
+    return steps, steps if is_chosen else cut(text, splitting, bare=True)
+
+
 def _given_steps(
     solution: Any, splitting: Splitting, labelled: int | None = None
 ) -> Sequence[Step | None]:
@@ -175,11 +189,11 @@ def _given_steps(
         return listed_steps(solution, splitting)
     if not is_text(solution):
         raise InputError(_NOT_STEPS)
-    steps = cut(solution, splitting)
-    if labelled is None or not steps:
+    if labelled is None:
+        return cut(solution, splitting)
+    steps, bare = _readings(solution, splitting)
+    if not steps:
         return steps
-    is_chosen = splitting.separator or splitting.thoughts == "drop"
-    bare = steps if is_chosen else cut(solution, splitting, bare=True)
     if len(steps) != labelled == len(bare):
         return bare
     if len(steps) != labelled:

@@ -15,7 +15,8 @@ from gprm_jax.evaluate.benchmarks.agenterrorbench import AgentErrorBench
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.labels import read_labels
-from gprm_jax.read.layouts.chats import BUDGET, chat_fields, is_chat
+from gprm_jax.read.layouts.chats import BUDGET, chat_solution, is_chat
+from gprm_jax.read.problems import Solution
 from gprm_jax.read.readers import read_traces
 from gprm_jax.text.chat import chat_text
 from gprm_jax.text.splitting import Splitting
@@ -44,10 +45,9 @@ def called(name):
 
 def read(messages, problem=None, most=BUDGET, drop_thoughts=False, labels=None, **row):
     """Return a chat's fields as attributes, with the `notes` that reading it left."""
-    notes = Counter()
-    options = {"max_characters": most, "notes": notes, "drop_thoughts": drop_thoughts}
-    options["labels"] = read_labels(labels)
-    return SimpleNamespace(**chat_fields(messages, row, problem=problem, **options), notes=notes)
+    notes, splitting = Counter(), Splitting(thoughts="drop" if drop_thoughts else "split")
+    given = Solution(problem, messages, read_labels(labels), splitting)
+    return SimpleNamespace(**chat_solution(given, row, most, notes)._asdict(), notes=notes)
 
 
 def noted(chat, words):

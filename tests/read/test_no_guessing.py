@@ -117,8 +117,25 @@ def test_zero_has_one_meaning_in_a_file(source, data):
     rows = data("convert", CASES / "ratings.jsonl")
     assert [row["labels"] for row in rows] == [[None, True, True], [True, False]]
     zero, minus = ({"problem": "p", "steps": ["a", "b"], "labels": x} for x in ("0,1", "1 -1"))
-    assert next(read_rows(source(*[zero] * 500, minus), limit=1)).labels == (None, True)
+    right = zero | {"labels": "1,1"}
+    assert labels_in(source(*[zero] * 99, minus, zero))[-3::2] == [(None, True)] * 2
+    assert labels_in(source(*[right] * 200, minus, zero))[-1] == (None, True)
     assert labels_in(source(zero, zero)) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("every", [(0, 1), (1, 2)])
+def test_a_late_minus_one_refuses_a_file_whose_labels_are_needed(source, every):
+    zero, minus = ({"problem": "p", "steps": ["a", "b"], "labels": x} for x in ([0, 1], [1, -1]))
+    file = source(*[zero] * 500, minus, zero)
+    with pytest.raises(InputError, match="line 501: this row marks a wrong step with -1"):
+        list(read_with_rows(file, every=every))
+    traces = [trace for trace, _ in read_with_rows(file, every=every, needs_labels=False)]
+    assert [trace.steps for trace in traces] == [("a", "b")] * (502 // every[1])
+
+
+def test_a_later_row_that_leaves_a_signature_is_not_assumed_right(source):
+    *_, right, other = read_rows(source(*[INSTRUCT] * 100, INSTRUCT | {"correct": False}))
+    assert right.labels == (True, True) and "also has 'correct'" in other.error
 
 
 def test_a_reference_never_stands_in_for_a_missing_solution(source):
@@ -281,7 +298,14 @@ def test_samples_that_have_a_row_each_are_grouped():
     flags += ["--steps-column", "output", "--gold-column", "gts"]
     result = searched(*flags, "--group-by", "input")
     assert [result[key] for key in ("problems", "maj@N", "pass@1")] == [1, 100, 50]
-    assert "--group-by" not in result["log"] and "--group-by input" in searched(*flags)["log"]
+    assert "--group-by" not in result["log"]
+    assert "--group-by input" in error_of("search", "best-of-n", *flags)
+
+
+def test_a_few_repeated_problems_are_searched_alone(source, capsys):
+    rows = [{"problem": text, "response": "It is 1.", "gt": 1} for text in "abcda"]
+    assert len(list(read_problems(source(*rows)))) == 5
+    assert "--group-by" in capsys.readouterr().err
 
 
 def test_a_groups_rows_may_lie_apart_and_must_share_their_problem(source):
@@ -303,7 +327,7 @@ def test_a_groups_rows_may_lie_apart_and_must_share_their_problem(source):
 def test_a_box_in_an_unfinished_thought_is_no_answer(data, source):
     [row] = data("grade", CASES / "open-thought.jsonl")
     assert (row["id"], row["problem"], row["final_answer_correct"]) == ("1", ASKED, True)
-    assert searched(CASES / "open-thought.jsonl")["no_answer"] == 1
+    assert searched(CASES / "open-thought.jsonl", "--group-by", "prompt")["no_answer"] == 1
     replies = ["<think>Perhaps \\boxed{56}?", "<think>\\boxed{56}?</think>Answer: 58"]
     file = source(*({"problem": ASKED, "response": each, "answer": 56} for each in replies)).path
     assert [(r["id"], r["final_answer_correct"]) for r in data("grade", file)] == [("1", False)]
@@ -345,7 +369,7 @@ def test_an_exclusion_list_is_read_like_any_other_file(source):
 def test_a_file_is_read_once_into_things_that_can_be_pickled(source, monkeypatch):
     passes, file_rows = [], Source._file_rows
     monkeypatch.setattr(Source, "_file_rows", lambda *a: passes.append(a) or file_rows(*a))
-    file = source(*[answered(56, labels=[True], gt=56)] * 300, {"problem": "p"})
+    file = source(*(answered(n, labels=[0], gt=56) for n in range(300)), {"problem": "p"})
     for found in (list(read_with_rows(file)), list(read_problems(file))):
         assert len(found) == 301 and pickle.loads(pickle.dumps(found)) == found
     assert len(passes) == 2

@@ -174,7 +174,7 @@ def test_a_flag_for_each_solution_is_no_step_label(read, said):
         {"completion": RIGHT, "prediction": WRONG},
         {"solution": RIGHT, "zero_shot_cot": WRONG},
         {"solution": RIGHT, "Lösung": "Wir rechnen 6 * 7 = 48 aus."},
-        {"solution": RIGHT, "feedback": "Count again.\n\nThere are fewer."},
+        {"solution": RIGHT, "attempt": "Count again.\n\nThere are fewer."},
         {"solution": RIGHT, "few_shot_response": PROSE},
         {"solution": RIGHT, "system_output": PROSE},
         {"solution": RIGHT, "target_model_response": PROSE},
@@ -202,6 +202,8 @@ def test_a_column_that_could_as_well_be_the_solution_is_refused(read, row):
         {"answer": "\\boxed{37}", "pred": "43", "model": "a model with a very long name"},
         {"ground_truth": WRONG, "gold": {"solution": WRONG}, "target": WRONG},
         {"answer": "6 * 7 = 42\n#### 37"},
+        {"notes": "Ann checked it.\nShe says that 6 * 7 = 42.", "feedback": WRONG},
+        {"context": "Pears grow on trees.\n\nThey are sold in crates of 42."},
         {"system": WRONG, "cot_prompt": f"Think.\n\n{PEARS}\n\nGo on.\n\nStop."},
         {"chat": [user(PEARS), assistant(RIGHT)], "prompt": [user(f"Solve: {PEARS}")]},
         {"notes": "Checked by Ann on Monday.", "topic": PROSE, "url": "https://a.test/?page=1"},
@@ -226,6 +228,14 @@ def test_a_column_that_is_named_as_the_models_needs_no_flag(read, column):
         }
     )
     assert list(trace.steps) == WRONG.splitlines()
+
+
+def test_a_column_of_any_name_is_a_rival_only_if_most_rows_reach_a_result_there(read):
+    plain = {"question": PEARS, "solution": RIGHT, "hint": "Count."}
+    worked = plain | {"hint": "Remember that area = width * height."}
+    assert len(read(plain, worked, plain)) == 3
+    with pytest.raises(InputError, match="line 2: both 'solution' and 'hint'"):
+        read(plain, worked, worked)
 
 
 def test_one_row_with_two_readings_refuses_its_file(read, tmp_path):

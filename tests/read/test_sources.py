@@ -19,7 +19,7 @@ from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Dropped, Funnel
 from gprm_jax.read.datasets import Dataset
 from gprm_jax.read.files.sources import Source
-from gprm_jax.read.layouts.prm800k import prm800k_traces
+from gprm_jax.read.layouts.published import prm800k_traces
 from gprm_jax.read.readers import read_traces
 from gprm_jax.storage.files import as_path
 

@@ -17,7 +17,8 @@ from gprm_jax.data.synthetic.calculations import (
 )
 from gprm_jax.data.synthetic.gsm8k_analyses import answer_analysis, calculation_analysis
 from gprm_jax.errors import InputError
-from gprm_jax.read.layouts.published import gsm8k_steps, has_gsm8k_result
+from gprm_jax.read.layouts.ambiguity import has_gsm8k_result
+from gprm_jax.read.layouts.published import gsm8k_steps
 from gprm_jax.read.problems import Problem
 from gprm_jax.read.tally import Dropped
 from gprm_jax.text.trace import Trace

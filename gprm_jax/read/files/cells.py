@@ -25,13 +25,25 @@ def listed(value: Any) -> Any:
     if not (isinstance(value, str) and _LIST.match(value) and value.endswith("]")):
         return value
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        items = _parsed(value)
+        items = _evaluated(value)
         if isinstance(items, list) and not any(_TYPED_LATEX.search(str(item)) for item in items):
             return items
     raise InputError(f"{value[:40]!r} is a list with faulty quotes or backslashes.")
 
 
-def _parsed(text: str) -> Any:
+def parsed(value: Any) -> Any:
+    """Return what `listed` does, but a faulty list as the text that it is."""
+    with suppress(InputError):
+        return listed(value)
+    return value
+
+
+def is_a_list(value: Any) -> bool:
+    """Return whether a cell is a list, or holds one as text."""
+    return isinstance(parsed(value), list)
+
+
+def _evaluated(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
     # An invalid escape, as in '\sqrt', shows that the text was typed by hand with backslashes

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from gprm_jax.errors import InputError
-from gprm_jax.read.files.cells import listed
+from gprm_jax.read.files.cells import parsed
 from gprm_jax.read.files.paths import columns_in, folded, value_at, values_beside
 from gprm_jax.text.chat import SYSTEM_COLUMNS, TOOLS_COLUMNS, chat_text
 from gprm_jax.text.splitting import Splitting
@@ -30,11 +29,23 @@ SAMPLES_NAMES = (
 GOLD_NAMES = ("gt", "gts", "ground_truth", "expected_answer", "gold", "gold_answer", "reward_model")
 ANSWER_NAMES = ("final_answer", "answer", "target")  # a gold answer, or else a model's own
 THOUGHT_NAME = "reasoning_content"
+WORDINGS = (*PROBLEM_NAMES, "original_question", "modified_question")
+ID_NAMES = ("id", "idx", "index", "", "Unnamed: 0", "__index_level_0__")  # the last three by pandas
+# A column with one of these names can only hold what a model wrote.
+REPLIES = (
+    *("response", "responses", "completion", "completions", "generation", "generations"),
+    *("generated_solution", "output", "model_output", "prediction", "predictions"),
+)
+NOT_SOLUTIONS = {
+    *(*WORDINGS, "input", *SYSTEM_COLUMNS, *TOOLS_COLUMNS, THOUGHT_NAME, *GOLD_NAMES),
+    *("final_answer", "target", "labels", "label", "step_labels", "analyses", *NOTES, *ID_NAMES),
+    *("note", "notes", "comment", "comments", "feedback", "reference_solution", "gt_cot"),
+}
 
 _KNOWN = {
     *(*PROBLEM_NAMES, *SOLUTION_NAMES, *SAMPLES_NAMES, *GOLD_NAMES, *ANSWER_NAMES),
     *("id", "idx", "input", "conversations", "labels", "label", "analyses", *INDICES, *NOTES),
-    *("final_answer_correct", "generator", "problem_source"),
+    *("final_answer_correct", "generator", "problem_source", "step_labels"),
 }
 _FIELDS = ("problem", "steps", "labels", "id", "solutions", "gold", "first_error", "group")
 
@@ -139,8 +150,7 @@ def joined(values: Iterable[Any]) -> str:
     """
 
     def text(value: Any) -> str:
-        with suppress(InputError):
-            value = listed(value)
+        value = parsed(value)
         if isinstance(value, list) and all(type(m) is dict and "role" in m for m in value):
             return chat_text(value)
         if isinstance(value, str | None):

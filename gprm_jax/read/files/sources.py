@@ -4,10 +4,8 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.columns import Columns, Fields
@@ -20,14 +18,6 @@ from gprm_jax.storage.files import Path, PathLike, file_digest, is_remote
 log = logging.getLogger(__name__)
 
 _MOST_LISTED = 20
-
-
-class Part(NamedTuple):
-    """One file or data set of a source."""
-
-    path: Path
-    rows: Iterator[Row]
-    read_again: Callable[[], Iterator[Row]]
 
 
 class Source:
@@ -60,15 +50,16 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         """Yield every row of the source, and raise InputError if there is none."""
-        return chain.from_iterable(part.rows for part in self.parts())
+        return chain.from_iterable(rows for _, rows in self.parts())
 
-    def parts(self) -> Iterator[Part]:
-        """Yield each file or data set that has rows; raise InputError if none has."""
-        is_empty = True
-        for path, read in self._parts():
-            if first := next(rows := read(), None):
-                is_empty = False
-                yield Part(path, chain([first], rows), read)
+    def parts(self) -> Iterator[tuple[Path, Iterator[Row]]]:
+        """Yield each file or data set that has rows, with them; raise InputError if none has."""
+        is_empty, seen = True, set[Path]()
+        for place in self._places:
+            for path, rows in self._parts_of(place, seen):
+                if first := next(rows, None):
+                    is_empty = False
+                    yield path, chain([first], rows)
         if is_empty:
             raise InputError(f"{self.name} holds no rows.")
 
@@ -89,9 +80,9 @@ class Source:
         parts += [f"{key}={choice}".encode() for key, choice in self.columns.choices().items()]
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
-    def say_columns(self, used: Iterable[str], row: Fields, remark: str = "") -> None:
+    def say_columns(self, used: Iterable[str], row: Fields, layout: str = "") -> None:
         """Say which of a row's columns are `used` and which are ignored, unless that was said."""
-        if (key := (*(used := list(dict.fromkeys(used))), remark)) in self._columns_said:
+        if (key := (*(used := list(dict.fromkeys(used))), layout)) in self._columns_said:
             return
         self._columns_said.add(key)
         given, beside = self.columns.given, self.columns.beside_the_solution(row)
@@ -103,9 +94,10 @@ class Source:
         ignored = [name for name in (*row, *beside) if folded(name) not in reached]
         if len(ignored) > _MOST_LISTED:
             ignored[_MOST_LISTED:] = [f"and {len(ignored) - _MOST_LISTED} more"]
+        remark = f" This is the layout of {layout}." if layout else ""
         log.info(
-            f"Reading {self.short_name}. Columns used: {', '.join(shown)}. "
-            f"Ignored: {', '.join(ignored) or 'none'}. {remark}".rstrip()
+            f"Reading {self.short_name}. Columns used: {', '.join(shown) or 'none'}. "
+            f"Ignored: {', '.join(ignored) or 'none'}.{remark}"
         )
 
     def say_notes(self) -> None:
@@ -124,18 +116,13 @@ class Source:
                 yield name, file
                 self._require_unchanged(file)
 
-    def _parts(self) -> Iterator[tuple[Path, Callable[[], Iterator[Row]]]]:
-        seen = set[Path]()
-        for place in self._places:
-            if place.is_tfds:
-                yield place.path, place.tfds_rows
-                continue
-            for name, file in self._files(place, seen):
-                is_one_of_several = len(self._places) > 1 and file == place.path
-                yield (
-                    file,
-                    partial(self._file_rows, file, place.name if is_one_of_several else name),
-                )
+    def _parts_of(self, place: Place, seen: set[Path]) -> Iterator[tuple[Path, Iterator[Row]]]:
+        if place.is_tfds:
+            yield place.path, place.tfds_rows()
+            return
+        for name, file in self._files(place, seen):
+            is_one_of_several = len(self._places) > 1 and file == place.path
+            yield file, self._file_rows(file, place.name if is_one_of_several else name)
 
     def _file_rows(self, file: Path, name: str) -> Iterator[Row]:
         is_local = not is_remote(file)  # in a bucket, each check is a request

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from gprm_jax.errors import InputError
-from gprm_jax.read.files.cells import listed
-from gprm_jax.read.layouts.chat_labels import rated_fields, turn_labels
+from gprm_jax.read.files.cells import parsed
+from gprm_jax.read.labels import read_labels
+from gprm_jax.read.problems import Solution
 from gprm_jax.text.chat import Conversation, Passage, Turn
 from gprm_jax.text.chat_parts import is_item, is_message
 from gprm_jax.text.thoughts import without_thought
@@ -20,17 +21,14 @@ BUDGET = 80_000  # characters in a trace, which is under 32,000 tokens of Englis
 _OWN = ("text", "call")  # the kinds of passage that the assistant wrote
 _CONTEXT_SHARE = 4  # the task and the results keep at least one part in this many of a budget
 _OBSERVATION_SHARE = 20  # an observation of AgentErrorBench gets one part in this many of a budget
+_FIRST_STEP = re.compile(r"(?<!\S)Step 1:")
 _OBSERVATION = re.compile(r"current observation(?: is)?:", re.IGNORECASE)
 _INSTRUCTIONS = re.compile(r"\n(Available Tools:|Your admissible actions|Now it's your turn)")
 
 
 def is_chat(value: object) -> bool:
     """Return whether `value` is a chat: a list of messages, a text that holds one, or a message."""
-    try:
-        entries = _entries(value)
-    except InputError:
-        return False
-    if isinstance(entries, dict):
+    if isinstance(entries := _entries(value), dict):
         return is_message(entries)
     if not (isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries)):
         return False
@@ -42,47 +40,57 @@ def read_chat(value: Any) -> Conversation:
     return Conversation.read(_entries(value), Counter())
 
 
-def chat_fields(
-    messages: Any,
-    row: Mapping[str, Any],
-    *,
-    problem: str | None,
-    labels: Any = None,
-    max_characters: int,
-    notes: Counter[str],
-    drop_thoughts: bool = False,
-) -> dict[str, Any]:
-    """Return the `problem`, the `steps` and the `labels` of a row's chat.
+def has_a_reply(value: Any) -> bool:
+    """Return whether `value` is a chat in which the assistant speaks."""
+    return is_chat(value) and bool(read_chat(value).turns)
+
+
+def awaits_a_reply(value: Any) -> bool:
+    """Return whether `value` is a chat in which the user spoke last, or the assistant never."""
+    return is_chat(value) and ((chat := read_chat(value)).ends_with_the_user or not chat.turns)
+
+
+def opens_with_a_user(value: Any) -> bool:
+    """Return whether `value` is a chat in which the user speaks before the assistant."""
+    return is_chat(value) and any(passage.kind == "user" for passage in read_chat(value).opening)
+
+
+def chat_solution(
+    given: Solution, row: Mapping[str, Any], max_characters: int, notes: Counter[str]
+) -> Solution:
+    """Return the solution in the chat `given.steps`, with any problem and labels beside it.
 
     An agent's turns are a list of steps, shortened to `max_characters`. A single answer is one text
-    for the caller to split, unless it has exactly one label. `problem` and `labels` are what other
-    columns give. Cuts, and parts that are not understood, are counted in `notes`.
+    for the caller to split, unless it has exactly one label. Cuts, and parts that are not
+    understood, are counted in `notes`.
     """
+    problem, messages, labels, splitting, _ = given
     chat = Conversation.read(_entries(messages), notes)
+    # Thoughts in turns are dealt with here, since their results may quote the tags.
+    for_turns = splitting.model_copy(update={"thoughts": "split"})
     if not chat.turns:
         others = dict.fromkeys(p.heading.rstrip(": ") for p in chat.opening if p.kind == "other")
         hint = f" These roles are not known: {', '.join(others):.200}." if others else ""
         raise InputError(f"the chat needs a task, and then an assistant's turn.{hint}")
-    if rated := rated_fields(chat, problem):
-        return rated
+    if rated := _rated_steps(chat, problem):
+        return Solution(*rated, for_turns)
     task = chat.task(notes, problem, row)
     if not task:
         raise InputError(
             "the chat needs a task before the assistant's first turn. "
             "If a column holds it, name that with --problem-column."
         )
-    labels = turn_labels(labels, chat.turns)
+    labels = _turn_labels(labels, chat.turns)
     is_one_step = isinstance(labels, list) and len(labels) == 1
     if not is_one_step and (answer := chat.answer(notes)) is not None:
-        return {"problem": task, "steps": answer, "labels": labels}
+        return Solution(task, answer, labels, splitting, text=answer)
     trajectory = Trajectory(task, chat.turns)
     if _repeats_its_history(chat):
         trajectory = trajectory.without_repeats()
         notes["chats from which AgentErrorBench's repeated task and history were removed"] += 1
-    if drop_thoughts:
+    if splitting.thoughts == "drop":
         trajectory = replace(trajectory, turns=tuple(map(_without_thoughts, trajectory.turns)))
-    task, steps = trajectory.shortened(max_characters, notes)
-    return {"problem": task, "steps": steps, "labels": labels}
+    return Solution(*trajectory.shortened(max_characters, notes), labels, for_turns)
 
 
 @dataclass(frozen=True)
@@ -162,7 +170,62 @@ class Trajectory:
 
 def _entries(value: object) -> object:
     """Return the list that a text holds, or else `value` itself."""
-    return listed(value.strip()) if isinstance(value, str) else value
+    return parsed(value.strip()) if isinstance(value, str) else value
+
+
+def _rated_steps(chat: Conversation, problem: str | None) -> tuple[str, list[str], Any] | None:
+    """Return the problem, steps and labels of RLHFlow's layout, where the assistant says + or -.
+
+    The steps are the user's turns, and the first also holds the problem. None means that the chat
+    has another layout, even if its single answer happens to be a sign.
+    """
+    if not all(turn.said in ("+", "-") for turn in chat.turns):
+        return None
+    first = "\n".join(passage.text for passage in chat.opening if passage.kind == "user")
+    if problem and first == problem.strip() and len(chat.turns) == 1:
+        return None
+    if problem:
+        first = first.removeprefix(problem.strip()).strip()
+    elif mark := _FIRST_STEP.search(first):
+        problem, first = first[: mark.start()].strip(), first[mark.start() :]
+    later = ("\n".join(p.text for p in t.passages if p.kind == "user") for t in chat.turns)
+    *steps, unrated = first, *later
+    if not (problem and all(steps)):
+        raise InputError(
+            "the assistant only says + or -, as in RLHFlow's layout, where the user's turns are "
+            "the steps. Nothing shows where the problem ends and the first step begins: start that "
+            "step with 'Step 1:', or name a column that holds the problem with --problem-column."
+        )
+    labels: list[bool | None] = [turn.said == "+" for turn in chat.turns]
+    if unrated:
+        steps, labels = [*steps, unrated], [*labels, None]
+    return problem, steps, labels
+
+
+def _turn_labels(given: Any, turns: tuple[Turn, ...]) -> Any:
+    """Return a label for each turn if `given` is keyed by message, and otherwise `given` itself.
+
+    AgentProcessBench keys its labels by the index of the assistant's message. There 0 means
+    neutral, which leaves the step unlabelled.
+    """
+    if not isinstance(given, dict):
+        return given
+    places = {str(index): place for place, turn in enumerate(turns) for index in turn.indices}
+    labels: list[bool | None] = [None] * len(turns)
+    for index, value in given.items():
+        if value is None:
+            continue
+        if str(index) not in places:
+            raise InputError(
+                f"the labels have the key {index!r}, but their keys must be the 0-based indices "
+                f"of the assistant's messages, which are {', '.join(list(places)[:20])}."
+            )
+        place = places[str(index)]
+        # A turn of several messages is wrong if any of them is.
+        if labels[place] is not False:
+            [label] = read_labels([value], zero_is_neutral=True)
+            labels[place] = labels[place] if label is None else label
+    return labels
 
 
 def _without_thoughts(turn: Turn) -> Turn:

@@ -10,8 +10,8 @@ from gprm_jax.read.files.columns import Fields
 class Head:
     """A file's first readable rows, by their places in it."""
 
-    def __init__(self, rows: dict[str, Fields]) -> None:
-        self.rows = rows
+    def __init__(self, file: str, rows: dict[str, Fields]) -> None:
+        self.file, self.rows = file, rows
         self.names = list(dict.fromkeys(name for row in rows.values() for name in row))
 
     def values(self, name: str) -> list[Any]:
