@@ -203,6 +203,7 @@ def test_a_column_that_could_as_well_be_the_solution_is_refused(read, row):
         {"ground_truth": WRONG, "gold": {"solution": WRONG}, "target": WRONG},
         {"answer": "6 * 7 = 42\n#### 37"},
         {"notes": "Ann checked it.\nShe says that 6 * 7 = 42.", "feedback": WRONG},
+        {"hint": "Remember that area = width * height.", "reference": WRONG},
         {"context": "Pears grow on trees.\n\nThey are sold in crates of 42."},
         {"system": WRONG, "cot_prompt": f"Think.\n\n{PEARS}\n\nGo on.\n\nStop."},
         {"chat": [user(PEARS), assistant(RIGHT)], "prompt": [user(f"Solve: {PEARS}")]},
@@ -231,10 +232,10 @@ def test_a_column_that_is_named_as_the_models_needs_no_flag(read, column):
 
 
 def test_a_column_of_any_name_is_a_rival_only_if_most_rows_reach_a_result_there(read):
-    plain = {"question": PEARS, "solution": RIGHT, "hint": "Count."}
-    worked = plain | {"hint": "Remember that area = width * height."}
+    plain = {"question": PEARS, "solution": RIGHT, "extra": "Count."}
+    worked = plain | {"extra": "Remember that area = width * height."}
     assert len(read(plain, worked, plain)) == 3
-    with pytest.raises(InputError, match="line 2: both 'solution' and 'hint'"):
+    with pytest.raises(InputError, match="line 2: both 'solution' and 'extra'"):
         read(plain, worked, worked)
 
 

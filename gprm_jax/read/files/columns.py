@@ -39,7 +39,8 @@ REPLIES = (
 NOT_SOLUTIONS = {
     *(*WORDINGS, "input", *SYSTEM_COLUMNS, *TOOLS_COLUMNS, THOUGHT_NAME, *GOLD_NAMES),
     *("final_answer", "target", "labels", "label", "step_labels", "analyses", *NOTES, *ID_NAMES),
-    *("note", "notes", "comment", "comments", "feedback", "reference_solution", "gt_cot"),
+    *("note", "notes", "comment", "comments", "feedback", "hint", "hints"),
+    *("reference", "reference_solution", "reference_answer", "gt_cot"),
 }
 
 _KNOWN = {
