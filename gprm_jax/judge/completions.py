@@ -176,7 +176,13 @@ def gold_of(given: Any, name: str, settings: RewardSettings) -> str | None:
         return None
     value = given.get("ground_truth", given) if isinstance(given, Mapping) else given  # as in verl
     value = value.tolist() if hasattr(value, "tolist") else value
-    value = next(iter(value), None) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        if len(set(map(str, value))) > 1 and settings.answer_weight is None:
+            raise InputError(
+                f"In {name}, {value!r:.60} may be alternatives or the parts of one "
+                "answer. Write the gold as one text, or give answer_weight to take the first."
+            )
+        value = next(iter(value), None)
     is_blank = value is None or value != value or not str(value).strip()
     if is_blank and settings.answer_weight is None:
         return None

@@ -199,6 +199,9 @@ def test_markup_inside_a_text_hides_nothing():
 def test_golds_are_never_matched_to_the_wrong_completions(judge):
     reward, texts = Reward(judge, answer_weight=1), ["The answer is 5.", "The answer is 7."] * 2
     assert reward(["q"] * 4, texts, answer=("5", "7", ["5", "x"], 7)) == [1] * 4
+    assert Reward(judge)(["q"], texts[:1], answer=[["5"]]) == [1]
+    with pytest.raises(InputError, match="alternatives or the parts"):
+        Reward(judge)(["q"], texts[:1], answer=[["5", "7"]])
     with pytest.raises(InputError, match="one entry for each"):
         reward(["q"] * 4, texts, answer=["5", "7"])
     with pytest.raises(InputError, match="must hold the gold answer"):
