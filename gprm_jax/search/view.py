@@ -36,7 +36,7 @@ def show_search(result: dict[str, Any]) -> None:
     if result["mixed_rankings"]:
         console.print(f"In {result['mixed_rankings']} problems, {MIXED_RANKING}")
     if result["unjudged"]:
-        console.print(f"{result['unjudged']} solutions could not be judged, and rank last.")
+        console.print(f"{result['unjudged']} solutions could not be judged, and score 0.")
     for name, count in result["tokens"].items():
         console.print(f"{name.replace('_', ' ').capitalize()} tokens: {count:,}")
     if "judged" in result:

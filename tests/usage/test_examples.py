@@ -45,6 +45,12 @@ def example_in(page, word):
     return example
 
 
+def test_the_reward_example_pays_only_for_the_right_answer(smoke_run):
+    example = example_in("rewards.md", "I give up.")
+    exec(example.replace("runs/quickstart", str(smoke_run)), names := {})
+    assert min(names["rewards"][:2]) >= 0.5 and names["rewards"][2:] == [0, 0]
+
+
 def test_a_loaded_model_trains_with_nnx_and_no_mesh(smoke_run):
     example = example_in("checkpoints.md", "nnx.Optimizer")
     exec(example.replace("runs/quickstart", str(smoke_run)), names := {})
