@@ -148,12 +148,22 @@ def _block_starts(lines: list[Line], by_line: bool) -> list[int]:
     if blocks and _is_heading(blocks[-1]) and _EMPTY_HEADING.fullmatch(blocks[-1][0].text):
         blocks.pop()
     for block in blocks:
+        if len(block) == 1 and _is_prose(block[0]):  # for speed, since most blocks are
+            if not is_unfinished:
+                starts.append(block[0].start)
+            is_unfinished = False
+            continue
         if not is_unfinished and any(_can_start_a_step(line.text) for line in block):
             starts.append(block[0].start)
         is_unfinished = (
             _is_heading(block) or _only_leads_in(block) or _is_opening_tag(block[-1].text)
         )
     return starts
+
+
+def _is_prose(line: Line) -> bool:
+    """Return whether a line is plainly no heading, lead-in, tag or ornament."""
+    return line.role == "text" and line.text[0].isalnum() and line.text[-1] not in ":：*_ \t"
 
 
 def _only_leads_in(block: list[Line]) -> bool:

@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from markdown_it import MarkdownIt
-from markdown_it.token import Token
 
 MASK = "\0"
 BLANK_LINE = re.compile(r"\n[ \t]*+\n")
@@ -19,6 +18,9 @@ Role = Literal["text", "blank", "rule", "heading", "inner"]
 
 # Models often put a fence at the end of a line of text, where Markdown does not allow one.
 _LATE_FENCE = re.compile(r"(?m)^([^`\n]*)[^`\n](?=`{3,}+\w*+[ \t]*+$)")
+# This matches a line that opens or closes a block of code, and captures its indent, marks and rest.
+_FENCE = re.compile(r"(?m)^([ \t]*+)(`{3,}+(?!.*`)|~{3,}+)(.*)")
+_LANGUAGE = re.compile(r"\w+\s*")
 # This matches the break before a paragraph that does not start as a line of code would.
 _END_OF_CODE = re.compile(r"\n[ \t]*+\n(?![\sa-z_@})\]/<]|#[^#])")
 # This matches a line in which "#" means "the number of", or that holds a calculation.
@@ -31,6 +33,15 @@ _PROSE = re.compile(r"(?m)\b(?:[^\W\d_]{2,}+,? ){2}[^\W\d_]{2}|^(?!.*[=&\\^+]).*
 _FORMULA = re.compile(r"(?m)\$\$(?:[^\s$,.][^$\n]*+| [^$\n=]*+=[^$\n]*+)(?<!\w\w )\$\$[ .,]*+$")
 # This matches a row of a table, and captures its first two cells.
 _TWO_CELLS = re.compile(r"(?m)^([ \t]*+\|?+[^|\n]*+\|[^|\n]*+\|?).*")
+# This matches a line without which none has a special role: one that is indented, a heading, a
+# rule, an underline, the line under a table's header, or a list's item that opens another list.
+_MARKUP = re.compile(
+    r"(?m)^(?:[ \t]++[^\n]|#|[-=*_|:][-=*_|: \t]*+$|(?:(?:[-+*]|\d++[.)])(?:[ \t]++|$)){2})"
+)
+# This matches the end of a blank line, after which the parser has no need of any earlier line.
+_FRESH_START = re.compile(r"(?<=\n)\n(?=[^ \t\n|][^\n|]*+(?!\|))")
+# This matches lines of prose, of which the parser needs only the first two and the last two.
+_PLAIN_RUN = re.compile(r"(?m)^(?:(?:[^-+*=_#|:\d\s]|\d++(?![.)]\s))[^\n|]*+\n){5,}+")
 
 
 class Line(NamedTuple):
@@ -47,9 +58,38 @@ def read_lines(text: str) -> list[Line]:
     text = _masked(text, _display_maths(text)).replace("\r", " ")
     lines = text.split("\n")
     roles: list[Role] = ["text" if line.strip() else "blank" for line in lines]
+    if numbers := _worth_parsing(text):
+        parsed = _parsed([lines[n] for n in numbers], [roles[n] for n in numbers])
+        for n, (line, role) in zip(numbers, parsed, strict=True):
+            lines[n], roles[n] = line, role
+    return list(map(Line, _line_starts(lines), lines, roles))
+
+
+def _worth_parsing(text: str) -> list[int]:
+    """Return the numbers of the lines on which any line's role depends. The parser is slow."""
+    numbers: list[int] = []
+    first = 0
+    for part in _FRESH_START.split(text) if _MARKUP.search(text) else ():
+        end = first + part.count("\n") + 1
+        if _MARKUP.search(part):
+            done = 0
+            for run in _PLAIN_RUN.finditer(part):
+                top = first + part.count("\n", done, run.start())
+                numbers += range(first, top + 2)
+                first, done = top + run[0].count("\n"), run.end()
+                numbers += range(first - 2, first)
+            numbers += range(first, end)
+        first = end
+    return numbers
+
+
+def _parsed(lines: list[str], roles: list[Role]) -> Iterator[tuple[str, Role]]:
+    """Yield each line, masked if it is in a table, with its role, which so far is text or blank."""
     # The parser pads every row of a table to the header's width, which takes quadratic time.
-    narrow = _TWO_CELLS.sub(r"\1", text)
-    for token, first, end in _blocks(narrow, "code", "heading", "hr", "lheading", "list", "table"):
+    for token in _parser().parse(_TWO_CELLS.sub(r"\1", "\n".join(lines))):
+        if not token.map:
+            continue
+        first, end = token.map
         inner: Iterable[int] = ()
         if token.type == "table_open":
             rows = [n for n in range(first, end) if "|" in lines[n]]
@@ -75,7 +115,7 @@ def read_lines(text: str) -> list[Line]:
         for n in inner:
             if roles[n] != "blank":
                 roles[n] = "inner"
-    return list(map(Line, _line_starts(lines), lines, roles))
+    return zip(lines, roles, strict=True)
 
 
 def is_lead_in(line: str) -> bool:
@@ -104,18 +144,32 @@ def fences(text: str) -> Iterator[Span]:
     if "```" not in text and "~~~" not in text:
         return
     text = _LATE_FENCE.sub("\\1\n", text.replace("\r", " "))
-    starts = _line_starts(lines := text.split("\n"))
-    for token, first, end in _blocks(text + "\n", "fence"):
-        is_closed = token.content.count("\n") == end - first - 2
-        if token.type != "fence" or not (is_closed or token.info.strip().isalnum()):
+    after_block = 0  # the start of the line after the last block
+    for fence in _FENCE.finditer(text):
+        indent, marks, language = fence.groups()
+        if (start := fence.start()) < after_block:
             continue
+        above = text[text.rfind("\n", 0, max(start - 1, 0)) + 1 : start]
+        if len(indent.expandtabs(4)) > 3 and start > after_block and above.strip(" \t\n"):
+            continue  # it continues a paragraph
+        later = _FENCE.finditer(text, fence.end())
+        ends = (each for each in later if each[2].startswith(marks) and not each[3].strip(" \t"))
+        closing = next(ends, None)
+        after_block = (closing.end() if closing else len(text)) + 1
+        if not (closing or language.strip().isalnum()):
+            return
         # Markdown lets a block that was left open run on to the end of the next one.
-        opening = re.compile(rf"{token.markup}\w+\s*")
-        openings = [first, *(n for n in range(first + 1, end) if opening.fullmatch(lines[n]))]
-        for top, below in pairwise([*openings, end]):
-            start, stop = starts[top] + _indent(lines[top]), starts[below] - 1
-            prose = None if is_closed and below == end else _END_OF_CODE.search(text, start, stop)
-            yield start, prose.start() if prose else stop
+        inside = _FENCE.finditer(text, fence.end(), after_block)
+        reopened = (
+            each.start()
+            for each in inside
+            if (each[1], each[2]) == ("", marks) and _LANGUAGE.fullmatch(each[3])
+        )
+        for top, below in pairwise([start, *reopened, after_block]):
+            top, stop = top + len(indent) * (top == start), below - 1
+            is_closed = closing and below == after_block
+            prose = None if is_closed else _END_OF_CODE.search(text, top, stop)
+            yield top, prose.start() if prose else stop
 
 
 def _display_maths(text: str) -> Iterator[Span]:
@@ -161,14 +215,9 @@ def _has_prose(text: str) -> bool:
     return bool(_PROSE.search(_COMMAND.sub(r"\\", text)))
 
 
-def _blocks(text: str, *rules: str) -> Iterator[tuple[Token, int, int]]:
-    """Yield each block that the parser's `rules` find, with its first line and the one after it."""
-    tokens = _parser(rules).parse(text)
-    return ((token, token.map[0], token.map[1]) for token in tokens if token.map)
-
-
 @cache
-def _parser(rules: tuple[str, ...]) -> MarkdownIt:
+def _parser() -> MarkdownIt:
+    rules = ["code", "heading", "hr", "lheading", "list", "table"]
     parser = MarkdownIt("zero").enable(rules).disable(["inline", "text_join"])
     parser.parse("a")  # it compiles its rules on first use, which threads must not do at once
     return parser

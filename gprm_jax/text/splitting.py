@@ -54,9 +54,10 @@ def cut(solution: str, splitting: Splitting, bare: bool = False) -> list[Step]:
             continue
         previous_end: int | None = None
         for start, end in _pieces(text, section, splitting.separator, bare):
-            start, end = trimmed(text, start, end)
+            start, end = span = trimmed(text, start, end)
             if start < end:
-                span = start + bisect_left(shortened, start), end + bisect_left(shortened, end)
+                if shortened:
+                    span = start + bisect_left(shortened, start), end + bisect_left(shortened, end)
                 gap = None if previous_end is None else text[previous_end:start]
                 steps.append(Step(text[start:end], span, gap))
                 previous_end = end

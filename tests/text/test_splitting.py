@@ -4,6 +4,7 @@ import cProfile
 import json
 import pickle
 import pstats
+import random
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from support import CASES
 
 from gprm_jax import InputError, Trace
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.text import markdown
 from gprm_jax.text.splitting import Splitting, split_steps
 from gprm_jax.text.thoughts import without_thought
 from gprm_jax.text.trace import checked_steps
@@ -252,6 +254,29 @@ def test_a_wide_table_with_short_rows_is_not_padded():
         return "|a" * size + "\n" + "|-" * size + "\n" + "|b\n" * size
 
     assert calls(table(200)) < 5 * calls(table(50))
+
+
+@pytest.mark.parametrize("line", ["a\n", "a\n\n", "- a\n", "12 pens\n", "a|b\n"])
+def test_a_short_line_takes_few_calls(line):
+    text = "# Title\n\n```\ncode\n```\n\nSo:\n" + line * 1000
+    assert calls(text) < 25 * text.count("\n")
+
+
+LINES = [
+    *["", "", " ", "a", "Title", "We get:", "12 pens", "1.5 kg", "**Bold**", "# H", "---", "==="],
+    *["- a", "- b:", "-", "1. a", "2) b", "- - a", "- " * 11 + "a", "  a", "    code", "\tcode"],
+    *["a|b", "- a|b", "|a|b|", "|-|-|", "-|-", "```", "```py", "````", "~~~", "     ```py", "$$"],
+]
+
+
+def test_the_lines_that_the_parser_skips_change_nothing(monkeypatch):
+    rng, texts = random.Random(0), []
+    for _ in range(1500):
+        lines = rng.choices(rng.sample(LINES, 8), k=10)
+        texts.append("".join(f"{line}\n" * rng.choice([1, 1, 1, 6]) for line in lines))
+    quick = list(map(markdown.read_lines, texts))
+    monkeypatch.setattr(markdown, "_worth_parsing", lambda text: range(text.count("\n") + 1))
+    assert quick == list(map(markdown.read_lines, texts))
 
 
 def calls(text):
