@@ -375,6 +375,18 @@ def test_a_field_that_was_accepted_is_left_out_only_where_it_is_refused(capsys):
     assert capsys.readouterr().err.count("logprobs, so a request went without it") == 1
 
 
+@pytest.mark.parametrize("field", ["temperature", "top_p", "seed"])
+def test_sampling_does_not_change_in_the_middle_of_a_job(field):
+    def changing(body):
+        is_refused = len(server.bodies) > 1 and field in body
+        return (400, {"error": f"{field} is not supported"}, {}) if is_refused else "a"
+
+    with serving(changing) as server:
+        client = Endpoint(Address(server.url))
+        [[first]], [[second]] = complete(client, [QUESTION]), complete(client, [QUESTION])
+    assert (first.text, second.failure) == ("a", "status 400") and field in second.detail
+
+
 def test_a_refusal_that_names_no_field_costs_none_that_was_accepted():
     replies = iter(["a", (400, {}, {}), "c"])
     with serving(lambda _: next(replies)) as server:

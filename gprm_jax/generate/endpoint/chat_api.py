@@ -17,6 +17,8 @@ EXTENSIONS = (
 )
 # From the least missed to the most.
 _OPTIONAL = (*EXTENSIONS, "n", "seed", "stop", "top_p", "logprobs", "temperature", "max_tokens")
+# These decide what is sampled, and no result records that one was left out.
+_SAMPLING = ("temperature", "top_p", "top_k", "generation_config")
 
 
 def request_body(request: Request, model: str) -> Json:
@@ -48,6 +50,12 @@ def request_body(request: Request, model: str) -> Json:
         body["messages"].append({"role": "assistant", "content": start, "partial": True})
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     return body
+
+
+def sampling_in(body: Json) -> set[tuple[str, object]]:
+    """Return the fields of `body` that decide what is sampled, with their values."""
+    found: set[tuple[str, object]] = {(field, body[field]) for field in _SAMPLING if field in body}
+    return found | ({("seed", None)} if "seed" in body else set())  # one seed is as good as another
 
 
 def named_field(refusal: str, body: Json) -> str | None:

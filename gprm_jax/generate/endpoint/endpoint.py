@@ -7,7 +7,13 @@ from functools import partial
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.endpoint.calls import Calls
-from gprm_jax.generate.endpoint.chat_api import EXTENSIONS, named_field, request_body, without
+from gprm_jax.generate.endpoint.chat_api import (
+    EXTENSIONS,
+    named_field,
+    request_body,
+    sampling_in,
+    without,
+)
 from gprm_jax.generate.endpoint.client import Address, Json
 from gprm_jax.generate.endpoint.replies import answer_in, completions_in, tokens_spent
 from gprm_jax.generate.endpoint.retry import CallFailed, Refused
@@ -40,6 +46,7 @@ class Endpoint(Calls):
         super().__init__(address.settings.concurrency)
         self._address, self._model, self._cache = address, address.short_name, cache
         self._accepted, self._refused = set[str](), set[str]()  # fields of requests
+        self._sampled_with = set[tuple[str, object]]()
         self._failed_in_a_row, self._reported = 0, set[str]()
 
     def submit(self, request: Request) -> int:
@@ -77,7 +84,8 @@ class Endpoint(Calls):
 
         A refused request is sent again without the field that the refusal names, or else with the
         standard fields alone. If that is answered, later requests leave those fields out too,
-        unless the server has ever accepted them: then this prompt was the cause.
+        unless the server has ever accepted them: then this prompt was the cause. A way of sampling
+        that has been used is never given up, or one job would mix two: the request fails instead.
         """
         whole, dropped = request_body(request, self._model), dict[str, Refused]()
         while True:
@@ -90,12 +98,14 @@ class Endpoint(Calls):
             except Refused as refusal:
                 named = named_field(str(refusal), body)
                 untried = [f for f in EXTENSIONS if f in body and f not in self._accepted]
-                if not (named or untried):
+                is_in_use = named in dict(sampling_in(body) & self._sampled_with)
+                if is_in_use or not (named or untried):
                     self._count(refusal)
                     raise
                 dropped |= dict.fromkeys([named] if named else untried, refusal)
         with self._changed:
             self._accepted.update(body)
+            self._sampled_with |= sampling_in(body)
             for field in (field for field in dropped if field not in self._refused):
                 self._refused.add(field)
                 outcome = "a request went without it"
