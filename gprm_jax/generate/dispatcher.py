@@ -7,12 +7,13 @@ loop on a thread of its own, so a server's callers cost no thread each.
 import asyncio
 import logging
 import threading
-from collections import deque
+import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gprm_jax.errors import summarise
+from gprm_jax.forks import after_fork
 from gprm_jax.generate.generator import Generator, Usage
 from gprm_jax.generate.tasks import Runner, Subtask, Task
 
@@ -24,14 +25,30 @@ T = TypeVar("T")
 _GLANCE = 0.02
 
 
+class _Queued(NamedTuple):
+    task: Task[Any]
+    usage: Usage
+    may_overtake: bool
+
+
 class Dispatcher:
-    """A queue of tasks for one generator, whose thread runs while there is work."""
+    """A queue of tasks for one generator, whose thread runs while there is work.
+
+    Tasks start in order, as many as keep the generator busy. A few more may overtake: they start at
+    once, and their requests are urgent. Those are too few to fill the batch, so no task starves.
+    """
 
     def __init__(self, generator: Generator) -> None:
         self.failure: Exception | None = None  # the generator's error, until a task next succeeds
-        self._generator, self._runner = generator, Runner(generator)
-        self._waiting: deque[tuple[Future[Any], Task[Any], Usage]] = deque()
-        self._running: dict[Future[Any], Subtask[None]] = {}
+        self.most_urgent = max(1, generator.concurrency // 4)
+        self._generator = generator
+        self._begin()
+        after_fork(self, Dispatcher._begin)
+
+    def _begin(self) -> None:
+        self._runner = Runner(self._generator)
+        self._waiting: dict[Future[Any], _Queued] = {}  # in order of arrival
+        self._running: dict[Subtask[Any], Future[Any]] = {}
         self._lock, self._is_working = threading.Lock(), False
 
     @property
@@ -39,60 +56,76 @@ class Dispatcher:
         """The number of tasks that have started and not ended."""
         return len(self._running)
 
-    async def run(self, task: Task[T], usage: Usage | None = None) -> T:
+    async def run(self, task: Task[T], usage: Usage | None = None, may_overtake: bool = False) -> T:
         """Return the result of `task`, adding its tokens to `usage`. Cancelling frees its slots."""
         future: Future[T] = Future()
         with self._lock:
-            self._waiting.append((future, task, usage or Usage()))
+            self._waiting[future] = _Queued(task, usage or Usage(), may_overtake)
             if not self._is_working:
                 threading.Thread(target=self._work, name="gprm-dispatcher", daemon=True).start()
                 self._is_working = True
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            with self._lock:
+                self._waiting.pop(future, None)
 
     def _work(self) -> None:
+        runner = self._runner
         while True:
+            for subtask in [each for each, future in self._running.items() if future.cancelled()]:
+                self._end(subtask)
             with self._lock:
                 if not (self._waiting or self._running):
                     self._is_working = False
                     return
-                self._waiting = deque(each for each in self._waiting if not each[0].cancelled())
-            try:
+                self._start_waiting()
+            if runner.ready or runner.resting:
                 self._advance()
-            except Exception as error:  # tasks catch their own errors, so the generator has failed
-                self.failure = error
-                log.error(f"The judge has failed: {summarise(error)}.")
-                for future, subtask in self._running.items():
-                    self._runner.stop(subtask)
-                    with suppress(InvalidStateError):
-                        future.set_exception(error)
-            for future in [future for future in self._running if future.done()]:
-                self._runner.stop(self._running.pop(future))
+            elif runner.owners:
+                try:
+                    runner.receive(_GLANCE)
+                except Exception as error:
+                    self.failure = error
+                    log.error(f"The judge has failed: {summarise(error)}.")
+                    for subtask in list(self._running):
+                        self._end(subtask, error)
 
-    def _advance(self) -> None:
-        """Take in the replies that come within a glance, and advance every task that can."""
-        runner = self._runner
-        if runner.owners:
-            runner.receive(_GLANCE)
-        while True:
-            if runner.ready:
-                runner.advance(runner.ready.popleft())
-            elif self._waiting and runner.unfinished < self._generator.concurrency:
-                future, task, usage = self._waiting.popleft()
-                self._running[future] = runner.start(self._settling(future, task, usage))
-                self._running[future].usage = usage
-            elif runner.resting:
-                runner.advance(runner.resting.popleft())
-            else:
+    def _start_waiting(self) -> None:
+        """Start the tasks for which there is room."""
+        urgent = sum(subtask.is_urgent for subtask in self._running)
+        room = self._generator.concurrency - (len(self._running) - urgent)
+        for future, (task, usage, may_overtake) in list(self._waiting.items()):
+            is_urgent = may_overtake and urgent < self.most_urgent
+            if is_urgent or room > 0:
+                subtask = self._runner.start(task)
+                subtask.usage, subtask.is_urgent = usage, is_urgent
+                self._running[subtask] = future
+                del self._waiting[future]
+                urgent, room = urgent + is_urgent, room - (not is_urgent)
+            elif urgent == self.most_urgent:
                 return
 
-    def _settling(self, future: Future[T], task: Task[T], usage: Usage) -> Task[None]:
-        """Run `task`, and give its result or its error to `future` unless that is cancelled."""
-        with suppress(InvalidStateError):
+    def _advance(self) -> None:
+        """Advance the tasks that can, for about a glance. A task's error fails that task alone."""
+        runner, until = self._runner, time.monotonic() + _GLANCE
+        while (queue := runner.ready or runner.resting) and time.monotonic() < until:
+            subtask = queue.popleft()
             try:
-                result = yield from task
+                runner.advance(subtask)
             except Exception as error:
+                self._end(subtask.root, error)
+            if subtask.is_done and subtask in self._running:
+                if subtask.usage.calls:
+                    self.failure = None
+                self._end(subtask)
+
+    def _end(self, subtask: Subtask[Any], error: Exception | None = None) -> None:
+        """Stop a task, and give its result or `error` to its caller, unless they have left."""
+        self._runner.stop(subtask)
+        future = self._running.pop(subtask)
+        with suppress(InvalidStateError):
+            if error:
                 future.set_exception(error)
             else:
-                if usage.calls:
-                    self.failure = None
-                future.set_result(result)
+                future.set_result(subtask.value)

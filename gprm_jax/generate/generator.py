@@ -33,6 +33,7 @@ class Request:
     top_p: float = 1.0
     thinking: bool = False  # whether to use the model's thinking mode, if it has one
     alternatives: bool = False  # whether an endpoint should fill in `Completion.tokens`
+    is_urgent: bool = False  # whether it goes before other requests that wait
     call: tuple[str, str] | None = None  # for `gprm serve`, in place of the rest: a route and JSON
     # For a scalar head, in place of the rest: token ids, and the indices at which to score them.
     scored: tuple[tuple[int, ...], tuple[int, ...]] | None = None

@@ -17,7 +17,7 @@ engine gets the same batches on every run.
 import logging
 from collections import abc, deque
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from gprm_jax.errors import GprmError, InputError
@@ -58,6 +58,7 @@ class Subtask(Generic[T]):
     value: T | None = None
     error: GprmError | None = None
     usage: Usage = field(default_factory=Usage)  # of this task and its subtasks, if it is top-level
+    is_urgent: bool = False  # whether its requests, and those of its subtasks, are
     # The remaining fields are for `Runner` alone.
     parent: "Subtask[Any] | None" = None
     children: "set[Subtask[Any]]" = field(default_factory=set)
@@ -70,6 +71,11 @@ class Subtask(Generic[T]):
         if self.error:
             raise self.error
         return cast(T, self.value)
+
+    @property
+    def root(self) -> "Subtask[Any]":
+        """The top-level task that this is a part of."""
+        return self.parent.root if self.parent else self
 
 
 def run_tasks(generator: Generator, tasks: abc.Iterable[Task[T]]) -> abc.Generator[T]:
@@ -164,6 +170,7 @@ class Runner:
             return self._run(subtask, wanted)
         subtask.replies, subtask.tickets = [[] for _ in wanted], []
         for place, request in enumerate(wanted):
+            request = replace(request, is_urgent=True) if subtask.is_urgent else request
             try:
                 subtask.tickets.append(ticket := self.generator.submit(request))
                 self.owners[ticket] = subtask, place
@@ -187,7 +194,7 @@ class Runner:
             self._cancel(child)
         for child in run.subtasks:
             if not child.parent:
-                child.parent, child.usage = parent, parent.usage
+                child.parent, child.usage, child.is_urgent = parent, parent.usage, parent.is_urgent
                 self.ready.append(child)
         parent.children, parent.is_waiting_for_child = set(run.subtasks), run.wait
         if not run.wait:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection
 
+from gprm_jax.forks import after_fork
 from gprm_jax.generate.generator import Completion, Request, Usage
 
 
@@ -21,8 +22,12 @@ class Calls(ABC):
 
     def __init__(self, concurrency: int) -> None:
         self.concurrency, self.usage = concurrency, Usage()
-        self._changed = threading.Condition()
-        self._tickets, self._threads = itertools.count(), 0
+        self._tickets = itertools.count()
+        self._begin()
+        after_fork(self, Calls._begin)
+
+    def _begin(self) -> None:
+        self._changed, self._threads = threading.Condition(), 0
         self._waiting = deque[tuple[int, Request]]()
         # Each ticket's outcome, or None until it has one. Receiving or cancelling removes it.
         self._open: dict[int, list[Completion] | Exception | None] = {}
@@ -37,6 +42,8 @@ class Calls(ABC):
             if self._threads < self.concurrency:
                 threading.Thread(target=self._work, args=(ticket, request), daemon=True).start()
                 self._threads += 1
+            elif request.is_urgent:
+                self._waiting.appendleft((ticket, request))
             else:
                 self._waiting.append((ticket, request))
         return ticket

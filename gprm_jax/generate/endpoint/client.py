@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,6 +11,7 @@ import httpx
 from pydantic import PositiveInt
 
 from gprm_jax.errors import GprmError, InputError
+from gprm_jax.forks import after_fork
 from gprm_jax.generate.endpoint.retry import CallFailed, Refused, RetryPolicy
 
 Json = dict[str, Any]
@@ -58,17 +60,26 @@ class Address:
             if value := os.environ.get(variable):
                 self.headers[header] = value
         self.settings = EndpointSettings.from_environment("GPRM_ENDPOINT_")
+        self._begin()
+        after_fork(self, Address._begin)
 
-    @cached_property
+    def _begin(self) -> None:
+        # This is no `cached_property`, whose lock a fork may inherit locked before Python 3.12.
+        self._opened: httpx.Client | None = None
+        self._opening = threading.Lock()
+
+    @property
     def _client(self) -> httpx.Client:
         """The HTTP client. OpenAI's own is not used: it sends an account's details to any host."""
-        return httpx.Client(
-            base_url=self.url,
-            headers=self.headers,
-            timeout=self.settings.timeout,
-            limits=httpx.Limits(max_connections=None),
-            follow_redirects=True,
-        )
+        with self._opening:
+            self._opened = self._opened or httpx.Client(
+                base_url=self.url,
+                headers=self.headers,
+                timeout=self.settings.timeout,
+                limits=httpx.Limits(max_connections=None),
+                follow_redirects=True,
+            )
+            return self._opened
 
     @cached_property
     def short_name(self) -> str:

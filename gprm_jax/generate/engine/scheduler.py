@@ -14,6 +14,8 @@ from gprm_jax.generate.generator import Completion, Request
 STEPS_PER_DISPATCH = 8
 # A sequence is admitted only if every running sequence could still grow by this many tokens.
 _HEADROOM_TOKENS = 64
+# An urgent job passes all others that sample. Whoever submits such jobs must keep them few.
+_URGENT_HEAD_START = 2**40
 
 
 @dataclass(eq=False)
@@ -98,6 +100,8 @@ class Scheduler:
         # has just released.
         head_start = math.inf if job.request.continuations else max(cached)
         job.rank = job.ticket - head_start * self.slots * len(self.replicas)
+        if job.request.is_urgent:
+            job.rank -= _URGENT_HEAD_START
         for index, forced in enumerate(job.forced):
             self._enqueue(Branch(job, index, len(forced) or job.request.max_new_tokens))
 
