@@ -76,6 +76,10 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(help="Most solutions in hand at once. Further ones get 429.")
     ] = 2048,
+    shutdown_seconds: Annotated[
+        int,
+        typer.Option(min=0, help="Time that requests in hand get after SIGTERM, before a 503."),
+    ] = 60,
     protocol: options.ProtocolName = None,
     samples: options.Samples = None,
     max_new_tokens: options.MaxNewTokens = None,
@@ -88,7 +92,7 @@ def serve(
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.judge.completions import RewardSettings
     from gprm_jax.serve import server
-    from gprm_jax.serve.service import Limits
+    from gprm_jax.serve.reading import Limits
 
     chosen = {"combine": combine, "binary": binary, "thoughts": thoughts}
     chosen |= {"answer_weight": answer_weight, "require_answer": require_answer}
@@ -99,4 +103,4 @@ def serve(
     bound, key = server.bind(host, port, no_key)
     with bound:
         choice = JudgeChoice(model, protocol, samples, max_new_tokens, 0, dtype, cache_tokens)
-        server.serve(choice, reward, limits, bound, key)
+        server.serve(choice, reward, limits, bound, key, shutdown_seconds, cache_tokens is not None)

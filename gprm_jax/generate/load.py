@@ -41,9 +41,7 @@ class SizesRecord(NamedTuple):
 
         def settled(before: Sizes | None) -> dict[str, Any]:
             if (sizes := choose(before)) != before:
-                content = self._content()
-                content[ENGINES][self.name] = sizes.model_dump()
-                write_versioned(self.path, content)
+                self.write(self.name, sizes.model_dump())
             return sizes.model_dump()
 
         return Sizes(**self.consult(settled))
@@ -52,10 +50,20 @@ class SizesRecord(NamedTuple):
         """Return the JSON value that `decide` makes of the recorded sizes, or of None."""
 
         def decided() -> Any:
-            found = self._content()[ENGINES].get(self.name)
+            found = self.read().get(self.name)
             return decide(found and Sizes.parse(found, str(self.path)))
 
         return hosts.on_leader(decided) if self.is_shared else decided()
+
+    def read(self) -> dict[str, Any]:
+        """Return what is recorded of all the job's engines."""
+        return self._content()[ENGINES]
+
+    def write(self, key: str, value: Any) -> None:
+        """Record one value."""
+        content = self._content()
+        content[ENGINES][key] = value
+        write_versioned(self.path, content)
 
     def _content(self) -> dict[str, Any]:
         return {ENGINES: {}} | (read_versioned(self.path) if self.path.exists() else {})
@@ -236,18 +244,31 @@ class ServedModel(EndpointModel):
         if "fingerprint" not in about:
             raise InputError(f"{address.url} does not identify its replies. Upgrade gprm there.")
         self.about, self.has_hashed_weights = about, about["has_hashed_weights"]
+        self._context: int | None = about.get("context_tokens")
 
     @property
     def dtype(self) -> str:
         return self.about["dtype"]
 
     def context_tokens(self, record: SizesRecord | None = None) -> int | None:
-        return self.about["context_tokens"]
+        """Return the server's context, or the one that the job in `record` began with.
+
+        Behind a load balancer, a job that resumes may have asked a host with other free memory.
+        """
+        if record and not self.about["is_context_chosen"]:
+            self._context = record.read().get(self._key(record), self._context)
+        return self._context
 
     def open(
         self, purpose: Purpose, record: SizesRecord | None = None, replies: Path | None = None
     ) -> Generator:
-        return Served(self._address)
+        context = self.context_tokens(record)
+        if record and context:
+            record.write(self._key(record), context)
+        return Served(self._address, context)
+
+    def _key(self, record: SizesRecord) -> str:
+        return f"{record.name} context {self.about['fingerprint']}"
 
 
 def find_model(name: PathLike, dtype: str = "auto", engine: EngineSettings | None = None) -> Model:

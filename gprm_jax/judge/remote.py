@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from gprm_jax.errors import InputError
+from gprm_jax.generate.endpoint.served import Served
 from gprm_jax.generate.generator import Request, TooLong
 from gprm_jax.generate.load import Model
 from gprm_jax.generate.tasks import Task
@@ -51,6 +52,7 @@ class RemoteJudging(Judging):
     def _call(self, route: str, trace: Trace, **fields: Any) -> Task[Any]:
         body = {"problem": trace.problem, "steps": trace.steps, "seed": self.seed, **fields}
         body["domain"] = self.protocol.domain
+        body["context_tokens"] = cast(Served, self.generator).context_tokens
         [[reply]] = yield [Request((), call=(route, json.dumps(body, ensure_ascii=False)))]
         if reply.failure == "status 413":
             error = TooLong(reply.detail)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gprm_jax.errors import InputError
 from gprm_jax.model.pieces import Ids, PieceEncoder, cached_ids
@@ -64,6 +64,14 @@ class ChatTokenizer:
         self.added_tokens: tuple[str, ...] = tuple(self._hf.get_added_vocab())
         self.end_of_turn = self._find_end_of_turn()
         self.stop_ids = self._find_stop_ids()
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pieces": None, "_prompts": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Take on `state`, with empty caches."""
+        vars(self).update(state)
         self._pieces = PieceEncoder(self._backend)
         # Prompts recur: each is used for sampling, and then again to score each sample.
         self._prompts = cached_ids(self._encode_chat)

@@ -10,8 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gprm_jax.serve.workers import SIZES
+
 OPEN_PATHS = ("/health", "/docs", "/openapi.json")
-BODY_SECONDS = 30  # without a limit, one stalled upload would hold up a shutdown for ever
+BODY_SECONDS = 30
+RETRY_AFTER = {"Retry-After": "1"}
+# Large bodies get 429 while the others in hand have this many bytes, so that memory is bounded.
+BYTES_IN_HAND = 2**29
 
 
 class Gate:
@@ -19,6 +24,7 @@ class Gate:
 
     def __init__(self, app: ASGIApp, key: str | None, most_bytes: int) -> None:
         self._app, self._key, self._most_bytes = app, key, most_bytes
+        self._in_hand = 0  # bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -42,12 +48,23 @@ class Gate:
             except TimeoutError:
                 raise HTTPException(408, f"The body took more than {BODY_SECONDS} s.") from None
             deadline = deadline if message.get("more_body") else None
-            received += len(message.get("body", b""))
+            received += (size := len(message.get("body", b"")))
+            self._in_hand += size
             if received > self._most_bytes:
                 raise HTTPException(413, too_large)
+            if size and received > SIZES[0] and self._in_hand - received > BYTES_IN_HAND:
+                raise HTTPException(429, "The server holds too many large bodies.", RETRY_AFTER)
             return message
 
-        await self._app(scope, counted, send)
+        try:
+            await self._app(scope, counted, send)
+        except asyncio.CancelledError:  # the time for shutting down is over
+            with suppress(RuntimeError, TimeoutError):  # a reply has begun, or nobody reads it
+                async with asyncio.timeout(0):
+                    stopped = JSONResponse({"detail": "The server has stopped."}, 503)
+                    await stopped(scope, receive, send)
+        finally:
+            self._in_hand -= received
 
     def _is_allowed(self, headers: Headers) -> bool:
         """Return whether the key is the bearer token, or the password of basic authentication.

@@ -25,7 +25,7 @@ class ServiceCollector(Collector):
         yield GaugeMetricFamily("gprm_solutions_in_hand", "Solutions accepted.", service.in_hand)
         yield GaugeMetricFamily("gprm_requests_running", "Requests in the engine.", running)
         yield GaugeMetricFamily(
-            "gprm_healthy", "1 unless the engine has failed.", not service.failure
+            "gprm_healthy", "1 while /health answers 200.", not service.failed_part
         )
         yield CounterMetricFamily("gprm_prompt_tokens", "Tokens in prompts.", usage.prompt_tokens)
         yield CounterMetricFamily(
@@ -40,6 +40,9 @@ class ServiceCollector(Collector):
             yield CounterMetricFamily(title, meaning, getattr(service.health, name))
         yield CounterMetricFamily(
             "gprm_steps_unjudged", "Steps that did not fit, and scored 0.", service.unjudged_steps
+        )
+        yield CounterMetricFamily(
+            "gprm_completions_unfinished", "Cut off, or with no final answer.", service.unfinished
         )
 
 

@@ -1,13 +1,17 @@
 """The bodies of the server's requests and replies, from which its OpenAPI document is made."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from gprm_jax.judge.judgment import AnswerJudgment
 
+T = TypeVar("T")
+
 Text = Annotated[str, Field(min_length=1)]
-Chat = str | list[dict[str, Any]]
+# A list is refused at its first wrong entry, or a million token ids would make a million faults.
+Entries = Annotated[list[T], Field(fail_fast=True)]
+Chat = str | Entries[dict[str, Any]]
 _PROBLEM = "Ada has 9 pens. Monday: buys 4. Tuesday: loses 2. How many pens now?"
 _STEPS = ["Monday: 9 + 4 = 12 pens", "Tuesday: 12 - 2 = 10 pens"]
 
@@ -18,12 +22,15 @@ class Solution(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     problem: Text = Field(examples=[_PROBLEM])
-    steps: Text | Annotated[list[str], Field(min_length=1)] = Field(
+    steps: Text | Annotated[Entries[str], Field(min_length=1)] = Field(
         description="A list of steps, or one text to split.", examples=[_STEPS]
     )
     seed: int = Field(default=0, description="The seed of any sampling.")
     domain: str | None = Field(
         default=None, max_length=2000, description="What the solutions are. By default, as saved."
+    )
+    context_tokens: PositiveInt | None = Field(
+        default=None, description="The context to judge in. By default, this server's."
     )
 
 
@@ -37,7 +44,7 @@ class JudgeRequest(Solution):
 class StepRequest(Solution):
     """One step to judge: the first that has no entry in `verdicts`."""
 
-    verdicts: list[bool | None] = Field(description="The verdicts to show on the earlier steps.")
+    verdicts: Entries[bool | None] = Field(description="The verdicts to show on the earlier steps.")
 
 
 class ChooseRequest(Solution):
@@ -47,7 +54,7 @@ class ChooseRequest(Solution):
     analysis: str
     text: Text
     heading: str = Field(description="The text with which an answer starts.")
-    options: list[Text] = Field(min_length=1, max_length=16)
+    options: Entries[Text] = Field(min_length=1, max_length=16)
 
 
 class RewardRequest(BaseModel):
@@ -55,14 +62,15 @@ class RewardRequest(BaseModel):
 
     prompt: Chat = Field(examples=[_PROBLEM])
     response: Chat = Field(examples=["\n".join(_STEPS)])
-    label: Any = Field(default=None, description="The gold answer, if the reward uses one.")
+    label: Any = Field(default=None, description="The gold answer, if there is one.")
+    finish_reason: Any = Field(default=None, description='"length" if the response was cut off.')
 
 
 class OpenRlhfRequest(BaseModel):
     """Any number of samples, as OpenRLHF sends them. Further fields are ignored."""
 
-    query: list[str] = Field(description="Each prompt followed by its response.")
-    prompts: list[str]
+    query: Entries[str] = Field(description="Each prompt followed by its response.")
+    prompts: Entries[str]
     labels: list[Any] | None = None
 
 

@@ -2,192 +2,179 @@
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from typing import Any, NamedTuple
-
-from pydantic import Field, PositiveInt
+from functools import partial
+from typing import TypeVar
 
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.dispatcher import Dispatcher
-from gprm_jax.generate.generator import TooLong, Usage
-from gprm_jax.generate.tasks import Task, together
-from gprm_jax.judge.completions import TRIVIAL, Attempt, RewardSettings, gold_of
+from gprm_jax.generate.generator import Usage
+from gprm_jax.generate.tasks import Task
+from gprm_jax.judge.completions import TRIVIAL, Attempt, RewardSettings
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
-from gprm_jax.judge.rewards import Scorer
-from gprm_jax.serve.schemas import ChooseRequest, JudgeRequest, Solution, StepRequest
-from gprm_jax.settings import Settings
-from gprm_jax.text.splitting import Splitting, cut
-from gprm_jax.text.trace import MOST_STEPS, Trace, is_text
+from gprm_jax.judge.rewards import Scored, Scorer
+from gprm_jax.serve.reading import Batch, Busy, Limits, Reader
+from gprm_jax.serve.schemas import Solution
+from gprm_jax.serve.variants import Variants
+from gprm_jax.serve.workers import Workers
+from gprm_jax.text.trace import Trace
 
 log = logging.getLogger(__name__)
 
-# A longer text is split on another thread, so that it does not hold up the event loop.
-_QUICK_CHARACTERS = 20_000
+T = TypeVar("T")
+
 _SECONDS_BETWEEN_PROBES = 5
-_GRADING_THREADS = 256
-
-
-class Limits(Settings):
-    """The most that the server takes from its callers."""
-
-    max_body_bytes: PositiveInt
-    max_steps: int = Field(ge=1, le=MOST_STEPS)
-    max_queue: PositiveInt  # solutions, running and waiting together
-
-
-class Busy(GprmError):
-    """The refusal of a request for which the queue has no room at the moment."""
-
-
-class Sample(NamedTuple):
-    """A completion to reward, with the names that the request gave to its parts."""
-
-    prompt: Any
-    response: Any
-    label: Any
-    fields: tuple[str, str, str] = ("prompt", "response", "label")
-    cut_off: bool = False
+# An answer may take seconds to grade, so one request must not take all of the grader's workers.
+_GRADING_THREADS, _GRADED_AT_ONCE = 16, 2
 
 
 class Service:
-    """A judge that all callers share. Its coroutines must run on one event loop."""
+    """A judge that all callers share. Its coroutines must run on one event loop.
+
+    Each takes a request's body, and adds the tokens that it costs to a `Usage`.
+    """
 
     def __init__(self, judging: Judging, reward: RewardSettings, limits: Limits) -> None:
         self.judging, self.limits, self._scorer = judging, limits, Scorer(reward)
         self.dispatcher = Dispatcher(judging.generator)
-        self.in_hand = self.unjudged_steps = 0
+        self.workers = Workers(Reader(judging, reward, limits))
+        self.in_hand = self.unjudged_steps = self.unfinished = 0
         self.health = Health()
-        self._variant = lru_cache(maxsize=16)(judging.varied)
+        self._variants = Variants(judging)
         self._has_noted = False
         self._probe: asyncio.Future[None] | None = None
-        # Requests that wait for a slow answer to be graded must not take the threads that read.
-        self._grading = ThreadPoolExecutor(_GRADING_THREADS)
+        self._grading = ThreadPoolExecutor(_GRADING_THREADS, "gprm-grading")
 
     @property
-    def failure(self) -> Exception | None:
-        """The error with which the engine has failed, unless it has worked since."""
-        return self.dispatcher.failure
+    def failed_part(self) -> str | None:
+        """The name of a part that has failed, and has not worked since."""
+        if self.dispatcher.failure:
+            return "engine"
+        if self.workers.failure:
+            return "reader of requests"
+        return None if self._scorer.grader.is_healthy() else "grader"
 
     def check_again(self) -> None:
-        """Try a failed judge in the background, since a load balancer sends it no more work."""
+        """Try what has failed in the background, since a load balancer sends it no more work."""
 
         async def probe() -> None:
-            with suppress(Exception):  # the dispatcher has recorded it
-                await self.dispatcher.run(self.judging.solution(TRIVIAL))
+            self.workers.retry()
+            if self.dispatcher.failure:
+                with suppress(Exception):  # the dispatcher has recorded it
+                    await self.dispatcher.run(self.judging.solution(TRIVIAL))
             await asyncio.sleep(_SECONDS_BETWEEN_PROBES)
 
         if not self._probe or self._probe.done():
             self._probe = asyncio.ensure_future(probe())
 
-    async def judge(self, asked: JudgeRequest, usage: Usage) -> Judgment:
-        """Judge a solution, adding the tokens that it takes to `usage`."""
-        with self._place():
-            judging, trace = await self._read(asked, asked.id)
-            task = judging.solution(trace, asked.stop_at_error)
-            self.health.add(judgment := await self.dispatcher.run(task, usage))
+    async def judge(self, body: bytes, usage: Usage) -> Judgment:
+        """Judge a solution."""
+        with self._places(1):
+            asked, trace = await self.workers.run(Reader.judge, body)
+            judgment = await self._run(
+                asked, trace, usage, lambda j: j.solution(trace, asked.stop_at_error)
+            )
+            self.health.add(judgment)
             return judgment
 
-    async def step(self, asked: StepRequest, usage: Usage) -> StepJudgment:
+    async def step(self, body: bytes, usage: Usage) -> StepJudgment:
         """Judge one step, after the verdicts that the caller gives."""
-        with self._place():
-            judging, trace = await self._read(asked)
-            if len(asked.verdicts) >= len(trace.steps):
-                raise InputError("'verdicts' must have fewer entries than there are steps.")
-            step = await self.dispatcher.run(judging.step(trace, asked.verdicts), usage)
+        with self._places(1):
+            asked, trace = await self.workers.run(Reader.step, body)
+            step = await self._run(asked, trace, usage, lambda j: j.step(trace, asked.verdicts))
             self.health.add(Judgment(id="", steps=(step,)))
             return step
 
-    async def choose(self, asked: ChooseRequest, usage: Usage) -> str:
+    async def choose(self, body: bytes, usage: Usage) -> str:
         """Put a multiple-choice question about a step to the judge."""
-        with self._place():
-            judging, trace = await self._read(asked)
-            if asked.step >= len(trace.steps):
-                raise InputError("'step' must be the index of a step, from 0.")
-            for name in ("analysis", "text", "heading", "options"):
-                _require_text(name, "".join(getattr(asked, name)))
+        with self._places(1):
+            asked, trace = await self.workers.run(Reader.choose, body)
+            about = trace, asked.step, asked.analysis
             question = Question(asked.text, asked.heading, asked.options)
-            task = judging.choose(trace, asked.step, asked.analysis, question)
-            return await self.dispatcher.run(task, usage)
+            return await self._run(asked, trace, usage, lambda j: j.choose(*about, question))
 
-    async def rewards(self, samples: Sequence[Sample], usage: Usage) -> list[float]:
-        """Return each sample's reward. Steps past the limit score 0, as do any that do not fit."""
-        with self._place(len(samples)):
-            attempts = await asyncio.to_thread(lambda: list(map(self._read_sample, samples)))
-            judged = await self.dispatcher.run(self._judge_all(attempts), usage)
-            for attempt, steps in zip(attempts, judged, strict=True):
-                self.health.add(Judgment(id="", steps=steps))
-                self.unjudged_steps += attempt.count - len(steps)
-            scoring = self._grading.submit(list, map(self._scorer.score, attempts, judged))
-            self._scorer.report(scored := await asyncio.wrap_future(scoring))
-            return [each.reward for each in scored]
+    async def reward(self, body: bytes, usage: Usage) -> float:
+        """Return one sample's reward. Steps past the limit score 0, as do any that do not fit."""
+        with self._places(1):
+            batch = await self.workers.run(Reader.reward, body)
+        return (await self._rewards(batch, usage))[0]
 
-    def _judge_all(self, attempts: Sequence[Attempt]) -> Task[list[tuple[StepJudgment, ...]]]:
-        distinct = list(dict.fromkeys(attempts))
-        tasks = [attempt.judged(self.judging) for attempt in distinct]
+    async def reward_openrlhf(self, body: bytes, usage: Usage) -> list[float]:
+        """Return the reward of each of OpenRLHF's samples."""
+        read = partial(Reader.reward_openrlhf, room=self.limits.max_queue - self.in_hand)
+        return await self._rewards(await self.workers.run(read, body), usage)
+
+    async def _run(
+        self, asked: Solution, trace: Trace, usage: Usage, make: Callable[[Judging], Task[T]]
+    ) -> T:
+        def task() -> Task[T]:  # so that the judge is made off the event loop
+            return (yield from make(self._variants.judge_of(asked, trace)))
+
+        return await self.dispatcher.run(task(), usage, may_overtake=True)
+
+    async def _rewards(self, batch: Batch, usage: Usage) -> list[float]:
+        """Reward a request's samples, an engine's worth at a time, so that requests take turns."""
+        if batch.notes and not self._has_noted:
+            self._has_noted = True
+            log.warning(
+                f"In the chats to reward, {'; '.join(batch.notes)}. This is said only once."
+            )
+        count = len(batch.distinct)
+        scored, pending = dict[int, Scored](), enumerate(batch.distinct)
+        may_overtake = count <= self.dispatcher.most_urgent
+        judging = asyncio.Semaphore(self.judging.generator.concurrency)
+        grading = asyncio.Semaphore(_GRADED_AT_ONCE)
+
+        async def work(free_one: Callable[[], None]) -> None:
+            for n, attempt in pending:
+                async with judging:
+                    steps = await self._judged(attempt, usage, may_overtake)
+                async with grading:
+                    scored[n] = await asyncio.get_running_loop().run_in_executor(
+                        self._grading, self._scorer.score, attempt, steps
+                    )
+                free_one()
+
+        with self._places(count) as free_one:
+            # Twice as many as are judged, so that the engine does not wait for the grader.
+            width = min(count, 2 * self.judging.generator.concurrency)
+            working = [asyncio.ensure_future(work(free_one)) for _ in range(width)]
+            try:
+                await asyncio.gather(*working)
+            finally:
+                for each in working:
+                    each.cancel()
+        self._scorer.report(results := [scored[n] for n in batch.order])
+        self.unfinished += sum(each.cut_off or each.answer is None for each in results)
+        return [each.reward for each in results]
+
+    async def _judged(
+        self, attempt: Attempt, usage: Usage, may_overtake: bool
+    ) -> tuple[StepJudgment, ...]:
         try:
-            found = dict(zip(distinct, (yield from together(tasks)), strict=True))
+            steps = await self.dispatcher.run(attempt.judged(self.judging), usage, may_overtake)
         except InputError as error:  # the input has been checked, so the judge is at fault
             raise GprmError(str(error)) from None
-        return [found[attempt] for attempt in attempts]
+        self.health.add(Judgment(id="", steps=steps))
+        self.unjudged_steps += attempt.count - len(steps)
+        return steps
 
     @contextmanager
-    def _place(self, solutions: int = 1) -> Iterator[None]:
-        """Hold places in the queue, or raise if there are none."""
-        most = self.limits.max_queue
-        if solutions > most:
-            raise TooLong(f"'query' has {solutions:,} entries, and the queue holds {most:,}.")
-        if self.in_hand + solutions > most:
-            raise Busy(f"The queue of {most:,} solutions is full.")
-        self.in_hand += solutions
+    def _places(self, count: int) -> Iterator[Callable[[], None]]:
+        """Hold places in the queue, or raise if there are none. Yield the way to free one early."""
+        if self.in_hand + count > self.limits.max_queue:
+            raise Busy(f"The queue of {self.limits.max_queue:,} solutions is full.")
+
+        def free_one() -> None:
+            nonlocal count
+            count, self.in_hand = count - 1, self.in_hand - 1
+
+        self.in_hand += count
         try:
-            yield
+            yield free_one
         finally:
-            self.in_hand -= solutions
-
-    async def _read(self, asked: Solution, name: str = "") -> tuple[Judging, Trace]:
-        _require_text("domain", asked.domain or "")
-        judging = self._variant(asked.domain, asked.seed)
-        if isinstance(asked.steps, str) and len(asked.steps) > _QUICK_CHARACTERS:
-            return judging, await asyncio.to_thread(self._trace, asked, name)
-        return judging, self._trace(asked, name)
-
-    def _trace(self, asked: Solution, name: str) -> Trace:
-        steps, most = asked.steps, self.limits.max_steps
-        count = len(cut(steps, Splitting()) if isinstance(steps, str) else steps)
-        if count > most:
-            error = TooLong(f"'steps' has {count:,} steps, and this server takes {most:,}.")
-            error.fitting_steps = most
-            raise error
-        return Trace(asked.problem, steps, id=name)
-
-    def _read_sample(self, sample: Sample) -> Attempt:
-        prompt, response, label = sample.fields
-        notes, settings = Counter[str](), self._scorer.settings
-        gold = gold_of(sample.label, f"'{label}'", settings)
-        try:
-            attempt = Attempt.read(
-                sample.prompt,
-                sample.response,
-                settings,
-                notes,
-                gold=gold,
-                cut_off=sample.cut_off,
-                most_steps=self.limits.max_steps,
-            )
-        except InputError as error:
-            raise InputError(f"'{prompt}' and '{response}' cannot be read: {error}") from None
-        if notes and not self._has_noted:
-            self._has_noted = True
-            log.warning(f"In the chats to reward, {'; '.join(notes)}. This is said only once.")
-        return attempt
-
-
-def _require_text(name: str, value: str) -> None:
-    if not is_text(value):
-        raise InputError(f"'{name}' is not valid Unicode text.")
+            self.in_hand -= count

@@ -1,8 +1,7 @@
 """Overload, disconnects, signals, keys and failures, with a judge that answers when told to."""
 
 import asyncio
-import json
-import socket
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 from fake_endpoint import serving
-from servers import Server
+from servers import Server, connection_to, sending
 from support import SHORT_TEMPLATE, engine_of, error_of, read_lines, write_lines
 
 from gprm_jax import GprmError, Judge, Reward
@@ -19,7 +18,9 @@ from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.completions import RewardSettings
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.serve.app import create_app
-from gprm_jax.serve.service import Limits, Service
+from gprm_jax.serve.reading import Limits
+from gprm_jax.serve.server import allow_many_connections
+from gprm_jax.serve.service import Service
 
 BODY = {"problem": "p", "steps": ["a"]}
 
@@ -57,10 +58,7 @@ def test_a_full_queue_gives_429_which_our_client_waits_out(impatient):
 
 def test_a_caller_who_leaves_frees_their_place():
     with held_server("--max-queue", 1) as (server, release, _):
-        body, (host, port) = json.dumps(BODY), server.url.removeprefix("http://").split(":")
-        head = f"POST /v1/judge HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
-        with socket.create_connection((host, port)) as caller:
-            caller.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
+        with sending(server.url, "judge", BODY):
             server.wait_for("gprm_requests_running", 1)
         server.wait_for("gprm_requests_running", 0)
         release.set()
@@ -86,14 +84,39 @@ def test_sigterm_finishes_what_is_in_hand():
 
 def test_a_stalled_upload_does_not_hold_up_sigterm():
     plant = "from gprm_jax.serve import gate; gate.BODY_SECONDS = 2"
-    with held_server(plant=plant) as (server, *_):
-        address = server.url.removeprefix("http://").split(":")
-        with socket.create_connection(address) as caller:
-            caller.sendall(b"POST /v1/judge HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
-            server.http.get("/health")
+    with held_server(plant=plant) as (server, *_), connection_to(server.url) as caller:
+        caller.sendall(b"POST /v1/judge HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+        server.http.get("/health")
+        server.process.terminate()
+        assert caller.recv(12) == b"HTTP/1.1 408"
+        server.finish(status=0)
+
+
+def test_sigterm_waits_only_so_long_for_the_judge_and_for_a_caller_who_does_not_read():
+    with held_server("--shutdown-seconds", 1) as (server, release, pool):
+        release.set()
+        with sending(server.url, "judge", BODY | {"id": "x" * 8_000_000}) as deaf:
+            assert deaf.recv(12) == b"HTTP/1.1 200"
+            release.clear()
+            reply = pool.submit(server.post, "judge", **BODY)
+            server.wait_for("gprm_requests_running", 1)
             server.process.terminate()
-            assert caller.recv(12) == b"HTTP/1.1 408"
             server.finish(status=0)
+        assert reply.result().status_code == 503
+
+
+def test_it_grades_with_more_connections_than_a_shell_allows():
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    plant = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, {hard}))"
+    allow_many_connections()
+    with held_server(plant=plant) as (server, release, _), ExitStack() as stack:
+        release.set()
+        for _ in range(1500):
+            stack.enter_context(connection_to(server.url))
+        sample = {"prompt": "p", "response": r"So \boxed{2(x + 1)}. " + "Long. " * 2000}
+        for gold, reward in [("2x + 2", 1), ("2x + 1", 0)]:
+            assert server.post("reward", **sample, label=gold).json() == reward
+        assert httpx.get(f"{server.url}/health").status_code == 200
 
 
 def test_health_comes_back_by_itself_and_not_before():

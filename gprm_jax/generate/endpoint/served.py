@@ -16,12 +16,13 @@ _MOST_CONCURRENCY = 256
 class Served(Calls):
     """A generator that posts each request's `call`, and gives the reply's JSON as its text."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, context_tokens: int | None = None) -> None:
         assert address.served_judge
         is_chosen = "concurrency" in address.settings.model_fields_set
         offered = min(address.served_judge["concurrency"], _MOST_CONCURRENCY)
         super().__init__(address.settings.concurrency if is_chosen else offered)
         self._address, self._fingerprint = address, address.served_judge["fingerprint"]
+        self.context_tokens = context_tokens  # in which every host of the judge is to judge
 
     def _answer(self, ticket: int, request: Request) -> list[Completion]:
         policy = self._address.settings
