@@ -123,7 +123,7 @@ class Results:
         try:
             with (
                 ExitStack() as self._held,
-                mirrored(self._stored) as (self.local, self._upload_if_due),
+                mirrored(self._stored) as (self.local, self.save_if_due),
             ):
                 migrate.upgrade_results(self.local, self._origin, self._resolved, self._hash)
                 self._forget_removed_table()
@@ -375,7 +375,7 @@ class Results:
         """Yield `lines`, and after each one upload a bucket's files if that is due."""
         for line in lines:
             yield line
-            self._upload_if_due()
+            self.save_if_due()
 
     def _put_in_order(self, keys: Sequence[str], is_sample: bool) -> None:
         """Rewrite the file in the order of `keys`, and set aside the lines of no item."""
