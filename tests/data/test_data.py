@@ -9,7 +9,7 @@ import tensorflow_datasets as tfds
 from support import SHORT_TEMPLATE, Scripted, shared, write_lines
 
 from gprm_jax import InputError, Trace
-from gprm_jax.data.mining.mining import MiningSettings, RowLimit, hard_steps, preference_pairs
+from gprm_jax.data.mining.mining import Miner, MiningSettings, RowLimit
 from gprm_jax.data.mining.rollouts import sample_groups
 from gprm_jax.data.preparation import DataSettings, prepare
 from gprm_jax.data.stats import Funnel
@@ -185,15 +185,19 @@ def results_in(folder):
     return Results(as_path(folder / "results.jsonl"), {})
 
 
+def miner_of(model, protocol, settings, limit=None):
+    model.clear = lambda: None
+    return Miner(lambda: model, model.tokenizer, protocol, settings, 0, limit)
+
+
 def test_mining_keeps_only_disagreements_between_written_verdicts(tiny, tmp_path):
     answers = [[YES, NO], [YES, YES], [YES, "hm"], [YES, f"{NO}..."], [NO, NO], ["hm", "hm"]]
     model = Scripted(tiny.tokenizer, answers)
-    model.clear = lambda: None
     steps = list(labelled_steps(Trace(f"p{n}", ["x", "y"], labels=[True, None]) for n in range(6)))
     settings = MiningSettings(samples=2, chunk_size=4)
     for _ in ("mined", "read back, with no answers left"):
         funnel, protocol = Funnel("Mining"), Protocol(template=SHORT_TEMPLATE)
-        [kept] = hard_steps(model, protocol, steps, settings, 0, results_in(tmp_path), funnel, None)
+        [kept] = miner_of(model, protocol, settings).hard_steps(steps, results_in(tmp_path), funnel)
         assert (funnel.rows_in, funnel.rows_out) == (6, 1)
         assert funnel.dropped == {
             "every verdict is right": 3,
@@ -205,26 +209,24 @@ def test_mining_keeps_only_disagreements_between_written_verdicts(tiny, tmp_path
 
 def test_pairs_prefer_the_true_verdict_and_have_as_many_of_each(tiny, tmp_path):
     model = Scripted(tiny.tokenizer, [["hm", f"{YES}...", f"a {NO}", f"b {YES}"]] * 7)
-    model.clear = lambda: None
     steps = list(labelled_steps(Trace(f"p{n}", ["x"], labels=[n < 5]) for n in range(7)))
-    given = Protocol(template=SHORT_TEMPLATE), steps, MiningSettings(samples=4), 0
-    pairs = list(preference_pairs(model, *given, results_in(tmp_path), Funnel("Pairs"), None))
+    miner = miner_of(model, Protocol(template=SHORT_TEMPLATE), MiningSettings(samples=4))
+    pairs = list(miner.preference_pairs(steps, results_in(tmp_path), Funnel("Pairs")))
     texts = [(p.trace.labels[0], *map(tiny.tokenizer.decode, p[2:])) for p in pairs]
     yes, no = f"b {YES}<|im_end|>", f"a {NO}<|im_end|>"
     assert sorted(texts) == [(False, no, yes)] * 2 + [(True, yes, no)] * 2
 
 
-@pytest.mark.parametrize("sample", [hard_steps, preference_pairs])
+@pytest.mark.parametrize("sample", [Miner.hard_steps, Miner.preference_pairs])
 def test_sampling_keeps_no_step_that_training_would_drop(tiny, tmp_path, sample):
     model = Scripted(tiny.tokenizer, [[YES, NO]] * 6)
-    model.clear = lambda: None
     problems = ["long " * 30] * 4 + ["short"] * 2
     steps = list(
         labelled_steps(Trace(p, ["x"], labels=[n % 2 == 0]) for n, p in enumerate(problems))
     )
     protocol, funnel = Protocol(template=SHORT_TEMPLATE, max_new_tokens=16), Funnel("")
-    given = protocol, steps, MiningSettings(samples=2, keep=2), 0, results_in(tmp_path), funnel
-    kept = list(sample(model, *given, RowLimit("the key", 64)))
+    miner = miner_of(model, protocol, MiningSettings(samples=2, keep=2), RowLimit("the key", 64))
+    kept = list(sample(miner, steps, results_in(tmp_path), funnel))
     assert [record.trace.problem for record in kept] == ["short"] * 2
     assert funnel.dropped == {"too long for the key": 4}
 

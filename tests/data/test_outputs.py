@@ -165,9 +165,14 @@ def asked(monkeypatch, tiny):
         asked.update(("sampled", record.name) for record in records)
         return [SimpleNamespace(has_both_verdicts=s % 4, label=True, verdicts=[]) for s in seeds]
 
+    def open_engine(model, *_):
+        loaded.append(model)
+        return engine
+
     asked = Counter()
+    asked.loaded = loaded = []
     engine = SimpleNamespace(clear=list, concurrency=1, max_length=4096, tokenizer=tiny.tokenizer)
-    monkeypatch.setattr(LocalModel, "open_engine", lambda *_: engine)
+    monkeypatch.setattr(LocalModel, "open_engine", open_engine)
     monkeypatch.setattr(hard_cases, "confidence", confidence)
     monkeypatch.setattr("gprm_jax.data.mining.mining.sample_groups", sample_groups)
     return asked
@@ -180,6 +185,7 @@ def test_mining_reuses_only_what_the_same_model_and_settings_gave(file, out, tin
         return {kind for kind, _ in asked}
 
     assert work() == {"ranked", "sampled"}
+    assert not work() and len(asked.loaded) == 1
     assert work("mining.samples=3") == {"sampled"}
     other = save_tiny_model(out.with_name("other"), seed=1)
     assert work(model=other) == {"ranked", "sampled"}

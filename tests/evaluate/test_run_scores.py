@@ -70,6 +70,8 @@ class FakeModel(Model):
         self.opened += 1
         return SimpleNamespace(tokenizer=None, concurrency=4, spare_rows=0, clear=lambda: None)
 
+    open_engine = open
+
 
 @pytest.fixture
 def scripted(monkeypatch):

@@ -24,7 +24,7 @@ from gprm_jax.pipeline.export import export_judge, export_judge_adapter
 from gprm_jax.pipeline.run import threshold as stage
 from gprm_jax.pipeline.run.folder import RunFolder
 from gprm_jax.pipeline.run.report import show_report
-from gprm_jax.pipeline.run.run import Run
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import as_path
 
@@ -88,7 +88,7 @@ def test_conversions_keep_a_fitted_threshold_and_new_runs_do_not(smoke_run, tmp_
 
     def starting_threshold(start, *overrides):
         recipe = load_recipe("smoke", [f"model={tmp_path / start}", *overrides])
-        return Run(recipe, RunFolder(as_path(tmp_path / "new"))).protocol.threshold
+        return RunSetup(recipe, RunFolder(as_path(tmp_path / "new"))).protocol.threshold
 
     for start in ("sft", "hf", "orbax"):
         assert threshold_of(tmp_path / start) == 0.2 and starting_threshold(start) == 0.5

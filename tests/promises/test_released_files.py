@@ -12,7 +12,7 @@ from support import gprm, read_lines
 
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.run.folder import RunFolder
-from gprm_jax.pipeline.run.run import Run
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.read.datasets import Dataset, write_dataset
 from gprm_jax.recipe import load_recipe
 from gprm_jax.storage.files import FORMAT_VERSION, as_path
@@ -81,7 +81,7 @@ def test_a_run_stopped_in_sft_goes_on_as_the_release_did(released):
 def test_data_that_is_prepared_again_is_warned_of_only_if_it_differs(released, capsys):
     def prepare_again():
         Path("stopped/data/summary.json").unlink()
-        Run(load_recipe("stopped/recipe.yaml"), RunFolder(as_path("stopped"))).begin()
+        RunSetup(load_recipe("stopped/recipe.yaml"), RunFolder(as_path("stopped"))).begin()
         return capsys.readouterr().err
 
     assert "prepared again" not in prepare_again()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import grain
@@ -49,119 +49,107 @@ class RowLimit(NamedTuple):
     tokens: int
 
 
-def hard_steps(
-    engine: Engine,
-    protocol: Protocol,
-    steps: Sequence[Record],
-    settings: MiningSettings,
-    seed: int,
-    results: Results,
-    funnel: Funnel,
-    limit: RowLimit | None,
-    seeds: Sequence[int] | None = None,
-) -> Iterator[Record]:
-    """Sample the model on `steps`, and return an iterator of those that get both verdicts.
+@dataclass(frozen=True)
+class Miner:
+    """A model that is sampled on labelled steps, to find those that get both verdicts.
 
-    The sampling happens during this call, on all hosts, and is saved in `results`.
-    `funnel` is filled only as the iterator is consumed. `seeds` has one for each step, which
-    otherwise comes from the step's place.
-    """
-    found = _outcomes(funnel.stage, engine, protocol, steps, settings, seed, results, seeds=seeds)
-    fitting = _within(limit, found, steps, protocol, engine.tokenizer)
-    return _kept(fitting, steps, funnel, lambda _: funnel.rows_out < (settings.keep or len(steps)))
-
-
-def preference_pairs(
-    engine: Engine,
-    protocol: Protocol,
-    steps: Sequence[Record],
-    settings: MiningSettings,
-    seed: int,
-    results: Results,
-    funnel: Funnel,
-    limit: RowLimit | None,
-) -> Iterator[Record]:
-    """Return an iterator of DPO pairs, from the steps that get both verdicts from the model.
-
-    Each record has a chosen answer, whose verdict matches the label, and a rejected one. Right and
-    wrong steps are kept in equal numbers. Sampling and `funnel` work as in `hard_steps`.
+    The sampling happens during a method's call, on all hosts, and is saved in `results`. `funnel`
+    is filled only as the returned iterator is consumed.
     """
 
-    def pair(group: Group) -> list[tuple[int, ...]]:
-        sides = (group.label, not group.label)
-        return [group.completions[group.verdicts.index(side)].ids for side in sides]
+    engine: Callable[[], Engine]  # called only if a sample is missing
+    tokenizer: ChatTokenizer
+    protocol: Protocol
+    settings: MiningSettings
+    seed: int
+    limit: RowLimit | None
 
-    found = _outcomes(funnel.stage, engine, protocol, steps, settings, seed, results, pair)
-    fitting = partial(_within, limit, found, steps, protocol, engine.tokenizer)
-    sides = Counter(result["label"] for result in fitting() if "label" in result)
-    each = min(sides[True], sides[False], (settings.keep or len(steps)) // 2)
-    return _kept(
-        fitting(), steps, funnel, lambda label: funnel.labels["right" if label else "wrong"] < each
-    )
+    def hard_steps(
+        self, steps: Sequence[Record], results: Results, funnel: Funnel, seeds: Sequence[int] = ()
+    ) -> Iterator[Record]:
+        """Return an iterator of the `steps` that get both verdicts.
 
+        `seeds` has one for each step, which otherwise comes from the step's place.
+        """
+        found = self._outcomes(steps, results, funnel.stage, lambda _: [], seeds)
+        most = self.settings.keep or len(steps)
+        return _kept(self._fitting(found, steps), steps, funnel, lambda _: funnel.rows_out < most)
 
-def _outcomes(
-    title: str,
-    engine: Engine,
-    protocol: Protocol,
-    steps: Sequence[Record],
-    settings: MiningSettings,
-    seed: int,
-    results: Results,
-    answers_to_keep: Callable[[Group], list[tuple[int, ...]]] = lambda _: [],
-    seeds: Sequence[int] | None = None,
-) -> Iterable[Result]:
-    """Sample the candidate steps, and return each one's outcome."""
-    count = min(settings.candidates or len(steps), len(steps))
-    order = grain.MapDataset.range(len(steps) or 1).shuffle(derive_seed(seed, "mining") % 2**32)
+    def preference_pairs(
+        self, steps: Sequence[Record], results: Results, funnel: Funnel
+    ) -> Iterator[Record]:
+        """Return an iterator of DPO pairs, from the steps that get both verdicts.
 
-    def outcome(index: int, group: Group | None) -> Result:
-        if group is None:
-            return {"dropped": "too long"}
-        if group.has_both_verdicts:
-            return {"index": index, "label": group.label, "answers": answers_to_keep(group)}
-        if group.label in group.verdicts:
-            return {"dropped": "every verdict is right"}
-        is_wrong = (not group.label) in group.verdicts
-        return {"dropped": "every verdict is wrong" if is_wrong else "no verdict was written"}
+        Each record has a chosen answer, whose verdict matches the label, and a rejected one. Right
+        and wrong steps are kept in equal numbers.
+        """
 
-    def seed_of(index: int) -> int:
-        return seeds[index] if seeds else derive_seed(seed, "mining", index)
+        def pair(group: Group) -> list[tuple[int, ...]]:
+            sides = (group.label, not group.label)
+            return [group.completions[group.verdicts.index(side)].ids for side in sides]
 
-    def sample(indices: Sequence[int]) -> list[Result]:
-        engine.clear()
-        records, own_seeds = [steps[index] for index in indices], list(map(seed_of, indices))
-        groups = sample_groups(engine, protocol, records, own_seeds, settings.samples)
-        return list(map(outcome, indices, groups))
+        def has_room_for(label: bool) -> bool:
+            return funnel.labels["right" if label else "wrong"] < each
 
-    def identify(index: int) -> Identity:
-        record = steps[index]  # a result names its step by the index, so that must be the same too
-        return Identity(record.name, [record.trace.to_dict(), index, seed_of(index)])
+        found = self._outcomes(steps, results, funnel.stage, pair)
+        sides = Counter(result.get("label") for result in self._fitting(found, steps))
+        each = min(sides[True], sides[False], (self.settings.keep or len(steps)) // 2)
+        return _kept(self._fitting(found, steps), steps, funnel, has_room_for)
 
-    candidates, size = [order[place] for place in range(count)], settings.chunk_size
-    return results.fill_together(candidates, sample, identify, title=title, chunk_size=size)
+    def _outcomes(
+        self,
+        steps: Sequence[Record],
+        results: Results,
+        title: str,
+        answers_to_keep: Callable[[Group], list[tuple[int, ...]]],
+        seeds: Sequence[int] = (),
+    ) -> Iterable[Result]:
+        """Sample the candidate steps, and return each one's outcome."""
+        settings, seed = self.settings, self.seed
+        count = min(settings.candidates or len(steps), len(steps))
+        order = grain.MapDataset.range(len(steps) or 1).shuffle(derive_seed(seed, "mining") % 2**32)
 
+        def outcome(index: int, group: Group | None) -> Result:
+            if group is None:
+                return {"dropped": "too long"}
+            if group.has_both_verdicts:
+                return {"index": index, "label": group.label, "answers": answers_to_keep(group)}
+            if group.label in group.verdicts:
+                return {"dropped": "every verdict is right"}
+            is_wrong = (not group.label) in group.verdicts
+            return {"dropped": "every verdict is wrong" if is_wrong else "no verdict was written"}
 
-def _within(
-    limit: RowLimit | None,
-    found: Iterable[Result],
-    steps: Sequence[Record],
-    protocol: Protocol,
-    tokenizer: ChatTokenizer,
-) -> Iterator[Result]:
-    """Yield the outcomes in `found`, marking as dropped the steps too long to train on.
+        def seed_of(index: int) -> int:
+            return seeds[index] if seeds else derive_seed(seed, "mining", index)
 
-    The limit is applied after sampling, so the stored samples stay valid for any row length.
-    """
-    for result in found:
-        if limit and "index" in result:
-            trace, step, *_ = steps[result["index"]]
-            request = protocol.rollout_request(tokenizer, trace, step or 0, 1, 0)
-            prompt = tokenizer.prompt_ids(request.messages, request.thinking)
-            answer = max(map(len, result["answers"]), default=protocol.max_new_tokens)
-            if len(prompt) + answer > limit.tokens:
-                result = {"dropped": f"too long for {limit.key}"}
-        yield result
+        def sample(indices: Sequence[int]) -> list[Result]:
+            engine = self.engine()
+            engine.clear()
+            records, own_seeds = [steps[index] for index in indices], list(map(seed_of, indices))
+            groups = sample_groups(engine, self.protocol, records, own_seeds, settings.samples)
+            return list(map(outcome, indices, groups))
+
+        def identify(index: int) -> Identity:
+            record = steps[index]  # a result names its step by the index, so that must not change
+            return Identity(record.name, [record.trace.to_dict(), index, seed_of(index)])
+
+        candidates, size = [order[place] for place in range(count)], settings.chunk_size
+        return results.fill_together(candidates, sample, identify, title=title, chunk_size=size)
+
+    def _fitting(self, found: Iterable[Result], steps: Sequence[Record]) -> Iterator[Result]:
+        """Yield the outcomes in `found`, marking as dropped the steps too long to train on.
+
+        The limit is applied after sampling, so the stored samples stay valid for any row length.
+        """
+        for result in found:
+            if self.limit and "index" in result:
+                trace, step, *_ = steps[result["index"]]
+                request = self.protocol.rollout_request(self.tokenizer, trace, step or 0, 1, 0)
+                prompt = self.tokenizer.prompt_ids(request.messages, request.thinking)
+                answer = max(map(len, result["answers"]), default=self.protocol.max_new_tokens)
+                if len(prompt) + answer > self.limit.tokens:
+                    result = {"dropped": f"too long for {self.limit.key}"}
+            yield result
 
 
 def _kept(

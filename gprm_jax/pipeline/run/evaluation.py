@@ -1,30 +1,29 @@
 """Scoring a run's models on the `traces` benchmark, which is also the run's last stage."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice, pairwise
-from typing import cast
+from typing import Self
 
 from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.benchmark import Case, balanced_sample
 from gprm_jax.evaluate.benchmarks.traces import BENCHMARK as TRACES
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.evaluate.scoring import Scored
-from gprm_jax.evaluate.settings import EvaluationSettings
-from gprm_jax.generate.engine.engine import Engine
-from gprm_jax.generate.load import Model, SizesRecord
+from gprm_jax.generate.load import LocalModel, SizesRecord
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.saved import fitted_threshold
+from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.run.folder import Summary
-from gprm_jax.read.datasets import Dataset
-from gprm_jax.read.files.sources import Source
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, Results
 from gprm_jax.text.trace import Trace, is_scorable
@@ -39,11 +38,16 @@ _FITTED = "fitted"  # the name of the last model, when it judges at its fitted t
 class RunJudge:
     """One of a run's models as a judge, which is loaded only if a judgment is missing."""
 
-    model: Model
+    model: LocalModel
     protocol: Protocol
     sizes: SizesRecord
 
-    def at_threshold(self, threshold: float) -> "RunJudge":
+    @classmethod
+    def of(cls, setup: RunSetup, model: StoredModel) -> Self:
+        """Return `model` as a judge with the run's protocol."""
+        return cls(setup.local(model), setup.protocol, setup.folder.sizes_record("file"))
+
+    def at_threshold(self, threshold: float) -> Self:
         """Return the same judge with another threshold."""
         return replace(self, protocol=self.protocol.changed({"threshold": threshold}))
 
@@ -51,11 +55,11 @@ class RunJudge:
         """Judge every labelled step of `traces` on all hosts, resuming the work in `out`."""
         choice = JudgeChoice(self.model, self.protocol)
         results = Results(out / "results.jsonl", choice.origin(self.sizes))
-        opened = cache(lambda: choice.judging("file", self.sizes))
+        opened = cache(lambda: self.model.open_engine("file", self.sizes))
 
         def work(share: Sequence[Trace]) -> list[Result]:
-            judging = opened()
-            engine = cast(Engine, judging.generator)
+            engine = opened()
+            judging = choice.judging_class(engine, self.protocol)
             tasks = (_judge_labelled_steps(judging, trace) for trace in share)
             rows = [judgment.to_dict() for judgment in run_tasks(engine, tasks)]
             engine.clear()  # each chunk starts alike, and cancelled speculation frees its memory
@@ -82,15 +86,13 @@ def balanced_traces(cases: Iterable[Case], limit: int | None) -> list[Trace]:
     return [case.trace for case in balanced_sample(cases, limit, seed=0) if case.trace]
 
 
-def held_out_solutions(
-    settings: EvaluationSettings, dataset: Callable[[str], Dataset]
-) -> tuple[str, list[Trace]]:
+def held_out_solutions(setup: RunSetup, limit: int | None) -> tuple[str, list[Trace]]:
     """Return the split that a run is scored on and its solutions, and warn if they are too few."""
-    split = "test" if len(dataset("test")) else "validation"
-    scorable = filter(is_scorable, (record.trace for record in dataset(split)))
-    traces = list(islice(scorable, settings.limit))
+    split = "test" if len(setup.dataset("test")) else "validation"
+    scorable = filter(is_scorable, (record.trace for record in setup.dataset(split)))
+    traces = list(islice(scorable, limit))
     remedy = "Give data.test or data.validation, or raise data.validation_share"
-    if len(traces) == settings.limit:
+    if len(traces) == limit:
         remedy = "Raise evaluation.limit"
     warn_if_lopsided(f"The {split} set", traces, remedy)
     return split, traces
@@ -108,31 +110,27 @@ def warn_if_lopsided(name: str, traces: Sequence[Trace], remedy: str) -> None:
     )
 
 
-def evaluate_run(
-    judges: Mapping[str, RunJudge],
-    settings: EvaluationSettings,
-    dataset: Callable[[str], Dataset],
-    others: Mapping[str, Source],
-    fitted_threshold: float | None,
-    out: Path,
-) -> Summary:
-    """Score each model on the held-out solutions and the sets in `others`, and return the summary.
+def evaluate_run(setup: RunSetup, models: Mapping[str, StoredModel], out: Path) -> Summary:
+    """Score each model on the held-out solutions and the other sets, and return the summary.
 
-    `judges` are in training order, and only one is in memory at a time. With a `fitted_threshold`,
-    the last is scored again at that one, and those scores are the `final` ones.
+    `models` are in training order, and only one is in memory at a time. If the last has a fitted
+    threshold, it is scored again at that one, and those scores are the `final` ones.
     """
-    split, traces = held_out_solutions(settings, dataset)
+    settings = setup.recipe.evaluation
+    assert settings
+    split, traces = held_out_solutions(setup, settings.limit)
     if not traces:
         log.info("Evaluation is skipped: no held-out solution is labelled up to its first error.")
         return {}
     sets = {"": traces}
-    for name, source in others.items():
+    for name, source in setup.others.items():
         sets[name] = balanced_traces(TRACES.read(source), settings.limit)
         warn_if_lopsided(f"evaluation.others.{name}", sets[name], "Give it more of each")
     everything = [trace for chosen in sets.values() for trace in chosen]
-    if fitted_threshold is not None:
-        *_, last = judges.values()
-        judges = {**judges, _FITTED: last.at_threshold(fitted_threshold)}
+    judges = {name: RunJudge.of(setup, model) for name, model in models.items()}
+    *_, last = models
+    if fitted := fitted_threshold(models[last]):
+        judges[_FITTED] = judges[last].at_threshold(fitted.value)
     judged = {
         name: iter(judge.judge(everything, settings.chunk_size, out / name))
         for name, judge in judges.items()
@@ -144,7 +142,12 @@ def evaluate_run(
     }
     for report in reports.values():
         report["evaluation"].pop(_FITTED, None)  # it compares the stages, all at one threshold
-    return {"evaluated_on": split, **reports.pop(""), "others": reports}
+    checkpoints = {
+        name: "/".join(model.checkpoint.parts[-3:])  # relative, as the run folder may move
+        for name, model in models.items()
+        if name != "untrained" and model.checkpoint
+    }
+    return {"evaluated_on": split, **reports.pop(""), "others": reports, "checkpoints": checkpoints}
 
 
 def compare(traces: Sequence[Trace], judged: Mapping[str, Sequence[Result]]) -> Summary:

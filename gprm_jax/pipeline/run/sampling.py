@@ -1,71 +1,66 @@
 """The stages of a run that sample a model to choose training data: DPO's pairs, and mining."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+import logging
+from collections.abc import Iterable
+from functools import cache
 from itertools import islice
 
 from gprm_jax import hosts
-from gprm_jax.data.mining.mining import MiningSettings, hard_steps, preference_pairs
+from gprm_jax.data.mining.mining import Miner, MiningSettings, RowLimit
 from gprm_jax.data.stats import Funnel
-from gprm_jax.generate.engine.engine import Engine
-from gprm_jax.judge.protocol.protocol import Protocol
+from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.run.folder import RESULTS, Summary
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.read.datasets import Record, labelled_steps, write_dataset
-from gprm_jax.recipe import Recipe
 from gprm_jax.storage.files import Path
-from gprm_jax.storage.results import Results
+from gprm_jax.storage.results import Origin, Results
+
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The sampling stages of a run. Each writes to a folder `out`, and returns its summary."""
-
-    recipe: Recipe
-    protocol: Protocol
-    load: Callable[[StoredModel], Engine]
-    steps: Sequence[Record]
-    validation: Sequence[Record]
-
-    def pairs(self, model: StoredModel, out: Path) -> Summary:
-        """Write DPO's pairs of `model`'s answers, to train on and to validate on."""
-        settings, seed, limit = self.recipe.pairs, self.recipe.seed, self.recipe.row_limit("dpo")
-        sample = partial(preference_pairs, self.load(model), self.protocol, limit=limit)
-        labelled = labelled_steps(record.trace for record in self.validation)
-        held_out = list(islice(labelled, settings.validation))
-        first, second = Funnel("Pairs", "steps"), Funnel("Validation pairs", "steps")
-        results = partial(self._results, model, settings)
-        pairs = sample(self.steps, settings, seed, results(out), first)
-        checks = sample(held_out, settings, seed, results(out / "held_out"), second)
-        funnels = [_store(out / "data", pairs, first), _store(out / "validation", checks, second)]
-        return {"funnels": funnels}
-
-    def mining(self, model: StoredModel, out: Path) -> Summary:
-        """Write the steps on which `model` gives both verdicts, for GRPO to train on."""
-        settings, seed, limit = self.recipe.mining, self.recipe.seed, self.recipe.row_limit("grpo")
-        assert settings
-        engine, results = self.load(model), self._results(model, settings, out)
-        funnel = Funnel("Mining", "steps")
-        hard = hard_steps(engine, self.protocol, self.steps, settings, seed, results, funnel, limit)
-        return {"funnels": [_store(out / "data", hard, funnel)]}
-
-    def _results(self, model: StoredModel, settings: MiningSettings, out: Path) -> Results:
-        origin = {
-            "model": model,
-            "protocol": self.protocol.model_dump(mode="json"),
-            "dtype": self.recipe.dtype,  # as written, since a run may resume on other devices
-            "seed": self.recipe.seed,
-            "samples": settings.samples,
-        }
-        return Results(out / RESULTS, origin)
+def sample_pairs(setup: RunSetup, model: StoredModel, out: Path) -> Summary:
+    """Write DPO's pairs of `model`'s answers to `out`, to train on and to validate on."""
+    settings = setup.recipe.pairs
+    miner, origin = _miner(setup, model, settings, setup.recipe.row_limit("dpo"))
+    labelled = labelled_steps(record.trace for record in setup.dataset("validation"))
+    held_out = list(islice(labelled, settings.validation))
+    first, second = Funnel("Pairs", "steps"), Funnel("Validation pairs", "steps")
+    pairs = miner.preference_pairs(setup.steps(), Results(out / RESULTS, origin), first)
+    checks = miner.preference_pairs(held_out, Results(out / "held_out" / RESULTS, origin), second)
+    funnels = [_store(out / "data", pairs, first), _store(out / "validation", checks, second)]
+    return {"funnels": funnels}
 
 
-def skipped(sampling: Summary, usual_reason: str) -> Summary:
-    """Return the summary of a training stage that is skipped because sampling left it no data."""
+def mine(setup: RunSetup, model: StoredModel, out: Path) -> Summary:
+    """Write the steps on which `model` gives both verdicts to `out`, for GRPO to train on."""
+    recipe, funnel = setup.recipe, Funnel("Mining", "steps")
+    miner, origin = _miner(setup, model, recipe.mining_settings(), recipe.row_limit("grpo"))
+    hard = miner.hard_steps(setup.steps(), Results(out / RESULTS, origin), funnel)
+    return {"funnels": [_store(out / "data", hard, funnel)]}
+
+
+def skipped(stage: str, sampling: Summary, reason: str) -> Summary:
+    """Log and return the summary of a training stage that sampling has left no data.
+
+    `reason` is given unless steps were dropped for their length.
+    """
     dropped = sampling["funnels"][0]["dropped"]
-    too_long = next((reason for reason in dropped if reason.startswith("too long for")), None)
-    return {"skipped": f"the steps worth training on are {too_long}" if too_long else usual_reason}
+    if too_long := next((why for why in dropped if why.startswith("too long for")), None):
+        reason = f"the steps worth training on are {too_long}"
+    log.info(f"{stage} is skipped: {reason}.")
+    return {"skipped": reason}
+
+
+def _miner(
+    setup: RunSetup, model: StoredModel, settings: MiningSettings, limit: RowLimit | None
+) -> tuple[Miner, Origin]:
+    """Return the miner that samples `model`, and the origin of its samples."""
+    local, sizes, seed = setup.local(model), setup.folder.sizes_record("file"), setup.recipe.seed
+    origin = JudgeChoice(local, setup.protocol, seed=seed).origin(sizes)
+    engine = cache(lambda: local.open_engine("file", sizes))
+    miner = Miner(engine, model.tokenizer, setup.protocol, settings, seed, limit)
+    return miner, origin | {"samples": settings.samples}
 
 
 def _store(folder: Path, records: Iterable[Record], funnel: Funnel) -> Summary:

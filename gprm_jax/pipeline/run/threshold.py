@@ -1,19 +1,20 @@
 """The stage of a run that fits the exported model's threshold on the validation solutions."""
 
-import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
+from gprm_jax import hosts
 from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.evaluate.scoring import Scored
 from gprm_jax.evaluate.settings import FEWEST_TO_FIT
 from gprm_jax.evaluate.threshold import ThresholdCurve
-from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.saved import fitted_threshold
+from gprm_jax.judge.saved import FittedThreshold, save_threshold
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.pipeline.run.evaluation import RunJudge, score_judgments
 from gprm_jax.pipeline.run.folder import Summary
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.pipeline.run.validation import validation_solutions
 from gprm_jax.read.datasets import Record
 from gprm_jax.read.problems import normalise
@@ -22,25 +23,18 @@ from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Result
 from gprm_jax.text.trace import Trace
 
-log = logging.getLogger(__name__)
-
 _LEAST_GAIN = 1.0  # the points of validation F1 that make another threshold worth having
 _CHUNK_SIZE = 128
 
 
-def without_fitted_threshold(protocol: Protocol, start: StoredModel) -> Protocol:
-    """Return the protocol for training `start` further, which a threshold fitted to it won't suit.
-
-    A threshold that has been edited since it was fitted is the user's own, and stays.
-    """
-    fitted = fitted_threshold(start)
-    if not fitted or fitted.value != protocol.threshold:
-        return protocol
-    log.info(
-        f"The threshold of {start.short_name}, {fitted.value}, was fitted to its weights, so this "
-        f"run starts from {fitted.unfitted}. To keep it, set protocol.threshold={fitted.value}."
-    )
-    return protocol.changed({"threshold": fitted.unfitted})
+def settle_threshold(setup: RunSetup, model: StoredModel) -> Summary:
+    """Fit the threshold of `model` and save it with the weights, and return the summary."""
+    held_out = map(setup.dataset, ("validation", "test"))
+    fit = partial(fit_threshold, setup.recipe, RunJudge.of(setup, model), *held_out)
+    summary = setup.folder.once("threshold", fit)
+    fitted = FittedThreshold(summary["value"], summary["unfitted"])
+    hosts.on_leader(lambda: save_threshold(model, fitted if summary["fitted"] else None))
+    return summary
 
 
 def fit_threshold(

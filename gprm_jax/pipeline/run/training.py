@@ -1,4 +1,4 @@
-"""The stages of a run that make weights: a random starting model, SFT, DPO and GRPO."""
+"""The stages of a run that train weights: SFT, DPO and GRPO."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -7,22 +7,18 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from jax.sharding import Mesh
-
 from gprm_jax import hosts
 from gprm_jax.data.preparation import has_label
 from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.engine.sizes import Chips, Sizes
-from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.saved import protocol_files
-from gprm_jax.model.io.export import save_weights, start_model_folder
+from gprm_jax.model.io.export import start_model_folder
 from gprm_jax.model.io.stored import StoredModel
-from gprm_jax.model.weights import random_weights, weight_specs
-from gprm_jax.pipeline.run.folder import RunFolder, Summary
+from gprm_jax.pipeline.run.folder import Summary
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.pipeline.run.validation import LiveJudge, validation_solutions
-from gprm_jax.read.datasets import LabelledSteps, Record
-from gprm_jax.recipe import Recipe, Stage
-from gprm_jax.seeds import derive_seed
+from gprm_jax.read.datasets import Record
+from gprm_jax.recipe import Stage
 from gprm_jax.storage.files import Path
 from gprm_jax.train.construction import load_learner
 from gprm_jax.train.dpo import Dpo
@@ -46,28 +42,22 @@ _STOP_SAMPLE = 8
 class Training:
     """The training stages of a run. Each writes to a folder `out`, and returns its summary."""
 
-    recipe: Recipe
-    folder: RunFolder
-    protocol: Protocol
-    mesh: Mesh
-    dtype: str
-    base: StoredModel  # the model that the run started from
-    validation: Sequence[Record]
+    setup: RunSetup
     profile: bool = False
     trackers: Sequence[Tracker] = ()
     reward: RewardFunction | None = None  # overrides the reward that the recipe names
 
     def sft(self, records: Sequence[Record], out: Path) -> Summary:
         """Run SFT on `records`, starting from the base model."""
-        start = self.base
+        start, validation = self.setup.base, self.setup.dataset("validation")
         if not len(records):
             raise InputError(
                 "SFT needs steps that have both a label and an analysis. Set sft=null."
             )
         self._start_folder(start, "SFT", out)
         learner = self._learner("sft", start)
-        objective = Sft(learner, self.protocol, start.tokenizer)
-        held_out = hosts.own_share(self.validation[: learner.settings.validation_size])
+        objective = Sft(learner, self.setup.protocol, start.tokenizer)
+        held_out = hosts.own_share(validation[: learner.settings.validation_size])
         self._check_stopping(objective, records, _UNTRAINED_STOP, "before")
         summary = self._train("SFT", objective, records, partial(objective.validate, held_out), out)
         self._check_stopping(objective, records, _LEARNT_STOP, "after")
@@ -78,23 +68,24 @@ class Training:
     ) -> Summary:
         """Run DPO on `pairs`, with `start` as both the starting model and the reference."""
         self._start_folder(start, "DPO", out)
-        settings, learner = self.recipe.dpo, self._learner("dpo", start)
+        settings, learner = self.setup.recipe.dpo, self._learner("dpo", start)
         assert settings
-        objective = Dpo(learner, self.protocol, start.tokenizer, settings.beta)
+        objective = Dpo(learner, self.setup.protocol, start.tokenizer, settings.beta)
         held_out = hosts.own_share(held_out[: settings.validation_size])
         return self._train("DPO", objective, pairs, partial(objective.validate, held_out), out)
 
     def grpo(self, start: StoredModel, steps: Sequence[Record], out: Path) -> Summary:
         """Run GRPO on the labelled `steps`, starting from the model `start`."""
         self._start_folder(start, "GRPO", out)
-        settings, learner = self.recipe.grpo, self._learner("grpo", start)
+        recipe, protocol = self.setup.recipe, self.setup.protocol
+        settings, learner = recipe.grpo, self._learner("grpo", start)
         assert settings
         sizes = self._engine_sizes("rollout", learner, settings.rollouts_per_step)
-        task = JudgeTask(self.protocol, start.tokenizer, self.reward or REWARDS[settings.reward])
-        objective = Grpo(learner, task, start.tokenizer, settings, sizes, self.recipe.seed)
-        label = self.recipe.label(self.protocol)
-        traces = (record.trace for record in self.validation if has_label(record.trace, label))
-        labelled = (Record(t, step) for t in traces for step in self.protocol.asked_about(t))
+        task = JudgeTask(protocol, start.tokenizer, self.reward or REWARDS[settings.reward])
+        objective = Grpo(learner, task, start.tokenizer, settings, sizes, recipe.seed)
+        validation, label = self.setup.dataset("validation"), recipe.label(protocol)
+        traces = (record.trace for record in validation if has_label(record.trace, label))
+        labelled = (Record(t, step) for t in traces for step in protocol.asked_about(t))
         held_out = hosts.own_share(list(islice(labelled, settings.validation_size)))
         validate = partial(objective.validate, held_out)
         return self._train("GRPO", objective, steps, validate, out, sizes)
@@ -109,19 +100,19 @@ class Training:
         sizes: Sizes | None = None,
     ) -> Summary:
         """Run the training loop, validating with the objective's `measure` and first-error F1."""
-        learner, wanted = objective.learner, self.recipe.validation
-        traces = validation_solutions(self.validation, wanted.solutions)
+        setup, learner, wanted = self.setup, objective.learner, self.setup.recipe.validation
+        traces = validation_solutions(setup.dataset("validation"), wanted.solutions)
         if traces and not sizes:
-            sizes = self._validation_sizes(title, learner, len(traces) * self.protocol.samples)
+            sizes = self._validation_sizes(title, learner, len(traces) * setup.protocol.samples)
 
         def validate() -> Validation:
             if not (traces and sizes):
                 return Validation(measure())
-            judge = LiveJudge(learner, self.base.tokenizer, self.protocol, sizes)
+            judge = LiveJudge(learner, setup.base.tokenizer, setup.protocol, sizes)
             scores, analyses = judge.validate(traces, wanted.analyses)
             return Validation(measure() | scores, analyses)
 
-        seed = self.recipe.seed
+        seed = setup.recipe.seed
         return train(title, objective, records, validate, seed, out, self.profile, self.trackers)
 
     def _validation_sizes(self, title: str, learner: Learner, samples: int) -> Sizes | None:
@@ -136,9 +127,9 @@ class Training:
             return None
 
     def _engine_sizes(self, name: str, learner: Learner, samples: int) -> Sizes:
-        model = learner.programs.config, self.mesh, self.dtype
-        choose = partial(live_engine_sizes, self.recipe.engine, samples, *model, Chips.here())
-        return self.folder.sizes_record(name).settle(choose)
+        model = learner.programs.config, self.setup.mesh, self.setup.dtype
+        choose = partial(live_engine_sizes, self.setup.recipe.engine, samples, *model, Chips.here())
+        return self.setup.folder.sizes_record(name).settle(choose)
 
     def _check_stopping(
         self, objective: Sft, records: Sequence[Record], least: float, when: str
@@ -147,7 +138,7 @@ class Training:
 
         LoRA trains no embeddings, so it cannot teach an end token that the base model never used.
         """
-        if not self.recipe.lora:
+        if not self.setup.recipe.lora:
             return
         chance = objective.stop_probability(hosts.own_share(records[:_STOP_SAMPLE]))
         if chance is not None and chance < least:
@@ -159,9 +150,10 @@ class Training:
             )
 
     def _learner(self, stage: Stage, start: StoredModel) -> Learner:
-        recipe, settings = self.recipe, self.recipe.stages()[stage]
+        setup, recipe = self.setup, self.setup.recipe
+        settings = recipe.stages()[stage]
         learner = load_learner(
-            start, self.base, recipe.lora, settings, self.mesh, self.dtype, recipe.seed
+            start, setup.base, recipe.lora, settings, setup.mesh, setup.dtype, recipe.seed
         )
         if kept := learner.programs.kept:
             remedy = f"{stage}.remat=all"
@@ -170,8 +162,8 @@ class Training:
 
     def _start_folder(self, start: StoredModel, stage: str, out: Path) -> None:
         """Make a stage's folder a model folder, so that each of its checkpoints can be loaded."""
-        recipe, base = self.recipe, self.base
-        assets = base.assets() | protocol_files(self.protocol)
+        recipe, base = self.setup.recipe, self.setup.base
+        assets = base.assets() | protocol_files(self.setup.protocol)
         assets.pop("README.md", None)  # it is about the base
         declared = base.hf_config.get("dtype") or base.hf_config.get("torch_dtype")
         notes: dict[str, Any] = {
@@ -184,21 +176,3 @@ class Training:
         if recipe.lora:
             notes |= {"lora": recipe.lora.model_dump(), "base": base.reference()}
         hosts.on_leader(lambda: start_model_folder(out, assets, notes))
-
-
-_TOKENIZER_SAMPLE = 2000
-
-
-def start_from_scratch(
-    recipe: Recipe, protocol: Protocol, steps: LabelledSteps, mesh: Mesh, out: Path
-) -> Summary:
-    """Write a starting model to `out`, with random weights and a tokenizer trained on `steps`."""
-    scratch, texts = recipe.from_scratch, []
-    assert scratch
-    for trace, *_ in steps.traces[:_TOKENIZER_SAMPLE]:
-        texts += protocol.tokenizer_texts(trace)
-    hosts.on_leader(lambda: start_model_folder(out, scratch.assets(texts), {}))
-    specs = weight_specs(recipe.architecture(None))
-    weights = random_weights(specs, mesh, derive_seed(recipe.seed, "weights"))
-    save_weights(out, weights)
-    return {"parameters": sum(weight.size for weight in weights.values())}

@@ -6,14 +6,23 @@ from itertools import chain
 from typing import Any
 
 from gprm_jax import hosts
+from gprm_jax.errors import InputError
 from gprm_jax.evaluate.benchmarks.traces import BENCHMARK as TRACES
 from gprm_jax.generate.engine.sizes import Sizes
 from gprm_jax.judge.choice import judging_for
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.model.tokenizer import ChatTokenizer
-from gprm_jax.pipeline.run.evaluation import balanced_traces, f1_and_accuracies, score_judgments
+from gprm_jax.pipeline.run.evaluation import (
+    balanced_traces,
+    f1_and_accuracies,
+    held_out_solutions,
+    score_judgments,
+    warn_if_lopsided,
+)
+from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.read.datasets import Record
+from gprm_jax.read.readers import read_traces
 from gprm_jax.text.trace import Trace
 from gprm_jax.train.learner import Learner
 from gprm_jax.train.live_engine import live_engine
@@ -23,6 +32,21 @@ from gprm_jax.train.loop import Validation
 def validation_solutions(records: Iterable[Record], limit: int) -> list[Trace]:
     """Choose up to `limit` solutions to validate on, balancing those with and without an error."""
     return balanced_traces(TRACES.cases(each.trace for each in records), limit) if limit else []
+
+
+def check_held_out(setup: RunSetup) -> None:
+    """Raise or warn about the held-out sets before training starts, while they can still change."""
+    recipe = setup.recipe
+    if recipe.evaluation:
+        held_out_solutions(setup, recipe.evaluation.limit)
+        for source in setup.others.values():
+            next(read_traces(source), None)  # raises if the set lacks a column
+    if recipe.exports_best:
+        traces = validation_solutions(setup.dataset("validation"), recipe.validation.solutions)
+        remedy = "Give data.validation, or raise data.validation_share or validation.solutions"
+        if not traces:
+            raise InputError(f"export.checkpoint=best needs labelled solutions. {remedy}.")
+        warn_if_lopsided("The set that chooses the best checkpoint", traces, remedy)
 
 
 @dataclass(frozen=True)
