@@ -1,42 +1,33 @@
 """The `gprm data` commands, which make training data: from converting to mining."""
 
+import functools
+import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gprm_jax.cli.options import (
-    MODEL_HELP,
-    Json,
-    Limit,
-    Overwrite,
-    Shard,
-    exit_if_any_failed,
-    finish,
-    group,
-)
-from gprm_jax.cli.reading import SOURCE_HELP, Reading, columns_of, with_reading_flags
+from gprm_jax.cli import options
+from gprm_jax.cli.reading import SOURCE_HELP, Command, Reading, columns_of, with_reading_flags
 from gprm_jax.errors import InputError
 
 if TYPE_CHECKING:
     from gprm_jax.pipeline.data.jobs import DataJob
 
-app = group("Convert, grade, synthesise, annotate and mine training data.")
+app = options.group("Convert, grade, synthesise, annotate and mine training data.")
 
-_FILE_HELP = f"Data to read: {SOURCE_HELP}"
-File = Annotated[str, typer.Argument(metavar="FILE", help=_FILE_HELP)]
+_FILE = typer.Argument(metavar="FILE", help=f"Data to read: {SOURCE_HELP}")
+Files = Annotated[list[str], _FILE]
+File = Annotated[str, _FILE]
 FilesAndOverrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="FILE|KEY=VALUE",
         help="More data to read, and recipe settings to override, such as teacher.temperature=0.5.",
     ),
-]
-Out = Annotated[
-    str, typer.Option(metavar="FILE", help="JSON Lines file for the traces, local or gs://.")
 ]
 RecipeName = Annotated[
     str,
@@ -45,15 +36,7 @@ RecipeName = Annotated[
         "error to inject and how much data to make."
     ),
 ]
-Exclude = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="SET",
-        help="Drop problems that also appear in this evaluation set: processbench, prmbench, a "
-        "file or a hub id. May be repeated.",
-    ),
-]
-_TEACHER_HELP = f"Teacher model that writes the data. {MODEL_HELP}"
+_TEACHER_HELP = f"Teacher model that writes the data. {options.MODEL_HELP}"
 TeacherName = Annotated[str | None, typer.Option(help=_TEACHER_HELP)]
 DryRun = Annotated[
     bool,
@@ -63,32 +46,99 @@ DryRun = Annotated[
 ]
 
 
-@app.command()
-@with_reading_flags
-def convert(
-    reading: Reading,
-    file: Annotated[list[str], typer.Argument(metavar="FILE", help=_FILE_HELP)],
-    out: Out,
-    limit: Limit = None,
-    shard: Shard = None,
-    exclude: Exclude = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@dataclass
+class _Flags:
+    """The flags that every data command takes."""
+
+    reading: Reading
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="JSON Lines file for the traces, local or gs://.")
+    ]
+    limit: options.Limit = None
+    shard: options.Shard = None
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SET",
+            help="Drop problems that also appear in this evaluation set: processbench, prmbench, a "
+            "file or a hub id. May be repeated.",
+        ),
+    ] = None
+    overwrite: options.Overwrite = False
+    as_json: options.Json = False
+
+    def job(
+        self,
+        command: str,
+        files: list[str],
+        more: list[str] | None = None,
+        recipe_name: str = "maths",
+        teacher: str | None = None,
+        dry_run: bool = False,
+        gold: str | None = None,
+    ) -> "DataJob":
+        """Build a data command's job. A reading flag takes the place of the recipe's `data` key."""
+        from gprm_jax.pipeline.data.jobs import DataJob
+        from gprm_jax.read.files.sources import Source
+        from gprm_jax.read.settings import ReadingSettings
+        from gprm_jax.recipe import load_recipe
+        from gprm_jax.storage.files import as_path
+        from gprm_jax.storage.outputs import Shard
+
+        overrides = list(filter(_is_override, more or ()))
+        files = [*files, *(argument for argument in more or () if argument not in overrides)]
+        recipe = load_recipe(recipe_name, overrides)
+        in_recipe = recipe.data.model_dump(include=set(ReadingSettings.model_fields))
+        source = Source(files, replace(columns_of(in_recipe | self.reading), gold=gold))
+        excluded = {"exclude": [*recipe.data.exclude, *(self.exclude or ())]}
+        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update=excluded)})
+        out, shard = as_path(self.out), Shard.parse(self.shard)
+        return DataJob(command, source, out, recipe, self.limit, shard, teacher, dry_run)
+
+    def run(self, job: "DataJob", work: Callable[[], dict[str, Any]]) -> None:
+        """Do `work` while the job's output is locked, and print the result."""
+        with job.results.held(self.overwrite):
+            result = work()
+        job.source.say_notes()  # a job that has enough data stops before the end of its source
+        if "estimate" in result:
+            return options.finish(result, self.as_json, _show_estimate)
+        options.finish(result, self.as_json)
+        options.exit_if_any_failed(
+            result,
+            "rows could not be read, or their calls failed. The rest are written, and the same "
+            "command tries only the failed calls again.",
+        )
+
+
+def _command(command: Command) -> Command:
+    """Add a data command, with the fields of `_Flags` in place of its first parameter."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_Flags).parameters
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        flags = _Flags(**{name: arguments.pop(name) for name in shared})
+        command(flags, **arguments)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return app.command()(with_reading_flags(with_flags))
+
+
+@_command
+def convert(flags: _Flags, file: Files) -> None:
     """Convert any supported data set to a file of traces.
 
     A trace is one JSON line that holds a problem, the steps of one solution, and any labels.
     """
-    job = _job("convert", file, reading, out, exclude, limit, shard)
-    _run(job, job.convert, overwrite, as_json)
+    job = flags.job("convert", file)
+    flags.run(job, job.convert)
 
 
-@app.command()
-@with_reading_flags
+@_command
 def grade(
-    reading: Reading,
-    file: Annotated[list[str], typer.Argument(metavar="FILE", help=_FILE_HELP)],
-    out: Out,
+    flags: _Flags,
+    file: Files,
     gold_column: Annotated[
         str | None,
         typer.Option(
@@ -96,34 +146,20 @@ def grade(
             help="Column that holds the gold answer, if not answer, gt or another usual name.",
         ),
     ] = None,
-    answer_pattern: Annotated[
-        str | None,
-        typer.Option(help="Regular expression whose last match is a solution's final answer."),
-    ] = None,
-    limit: Limit = None,
-    shard: Shard = None,
-    exclude: Exclude = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
+    answer_pattern: options.AnswerPattern = None,
 ) -> None:
     """Label sampled solutions by their final answers.
 
     The output is all that a one-pass judge needs for GRPO.
     """
-    try:
-        re.compile(answer_pattern or "")
-    except re.error as error:
-        raise InputError(f"--answer-pattern is not a regular expression ({error}).") from None
-    job = _job("grade", file, reading, out, exclude, limit, shard, gold=gold_column)
-    _run(job, lambda: job.grade(answer_pattern), overwrite, as_json)
+    job = flags.job("grade", file, gold=gold_column)
+    flags.run(job, lambda: job.grade(answer_pattern))
 
 
-@app.command()
-@with_reading_flags
+@_command
 def synthesize(
-    reading: Reading,
+    flags: _Flags,
     file: File,
-    out: Out,
     more: FilesAndOverrides = None,
     teacher: TeacherName = None,
     rules: Annotated[
@@ -134,12 +170,7 @@ def synthesize(
         ),
     ] = False,
     recipe: RecipeName = "maths",
-    limit: Limit = None,
-    shard: Shard = None,
-    exclude: Exclude = None,
     dry_run: DryRun = False,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
 ) -> None:
     """Inject errors into correct solutions (Stage I data).
 
@@ -148,28 +179,18 @@ def synthesize(
     """
     if bool(teacher) == rules or (rules and dry_run):
         raise InputError("Give either --teacher, or --rules, which costs nothing.")
-    files, keys = _files_and_overrides(file, more)
-    job = _job(
-        "synthesize", files, reading, out, exclude, limit, shard, recipe, keys, teacher, dry_run
-    )
-    _run(job, job.inject if rules else job.synthesize, overwrite, as_json)
+    job = flags.job("synthesize", [file], more, recipe, teacher, dry_run)
+    flags.run(job, job.inject if rules else job.synthesize)
 
 
-@app.command()
-@with_reading_flags
+@_command
 def annotate(
-    reading: Reading,
+    flags: _Flags,
     file: File,
-    out: Out,
     teacher: Annotated[str, typer.Option(help=_TEACHER_HELP)],
     more: FilesAndOverrides = None,
     recipe: RecipeName = "maths",
-    limit: Limit = None,
-    shard: Shard = None,
-    exclude: Exclude = None,
     dry_run: DryRun = False,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
 ) -> None:
     """Have a teacher model explain steps that you have labelled right or wrong.
 
@@ -177,19 +198,14 @@ def annotate(
     each labelled step that has none, without seeing the label, and it is kept only if its verdict
     equals the label. Every row is written, and no label changes.
     """
-    files, keys = _files_and_overrides(file, more)
-    job = _job(
-        "annotate", files, reading, out, exclude, limit, shard, recipe, keys, teacher, dry_run
-    )
-    _run(job, job.annotate, overwrite, as_json)
+    job = flags.job("annotate", [file], more, recipe, teacher, dry_run)
+    flags.run(job, job.annotate)
 
 
-@app.command()
-@with_reading_flags
+@_command
 def mine(
-    reading: Reading,
+    flags: _Flags,
     file: File,
-    out: Out,
     more: FilesAndOverrides = None,
     model: Annotated[
         str | None,
@@ -200,12 +216,7 @@ def mine(
     ] = None,
     teacher: TeacherName = None,
     recipe: RecipeName = "maths",
-    limit: Limit = None,
-    shard: Shard = None,
-    exclude: Exclude = None,
     dry_run: DryRun = False,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
 ) -> None:
     """Choose the labelled steps that GRPO will train on (Stage II data).
 
@@ -218,73 +229,19 @@ def mine(
         raise InputError("Give --model, --teacher, or both.")
     from gprm_jax.pipeline.data import mining as mining_job
 
-    files, keys = _files_and_overrides(file, more)
-    job = _job("mine", files, reading, out, exclude, limit, shard, recipe, keys, teacher, dry_run)
-    _run(job, lambda: mining_job.mine(job, model), overwrite, as_json)
+    job = flags.job("mine", [file], more, recipe, teacher, dry_run)
+    flags.run(job, lambda: mining_job.mine(job, model))
 
 
-def _files_and_overrides(first: str, more: list[str] | None) -> tuple[list[str], list[str]]:
-    """Divide a command's positional arguments into files and KEY=VALUE overrides.
+def _is_override(argument: str) -> bool:
+    """Return whether a positional argument is a KEY=VALUE override, and not a file.
 
     A path such as `split=test/0.parquet` is a file if it exists and begins with no recipe key.
     """
     from gprm_jax.recipe import Recipe
 
-    files, overrides = [first], []
-    for argument in more or ():
-        key = re.match(r"(\w+)[^/=]*=", argument)
-        if key and (key[1] in Recipe.model_fields or not os.path.exists(argument)):
-            overrides.append(argument)
-        else:
-            files.append(argument)
-    return files, overrides
-
-
-def _job(
-    command: str,
-    files: Sequence[str],
-    reading: Reading,
-    out: str,
-    exclude: list[str] | None,
-    limit: int | None,
-    shard: str | None,
-    recipe_name: str = "maths",
-    overrides: Sequence[str] = (),
-    teacher: str | None = None,
-    dry_run: bool = False,
-    gold: str | None = None,
-) -> "DataJob":
-    """Build a data command's job. A reading flag takes the place of the recipe's `data` key."""
-    from gprm_jax.pipeline.data.jobs import DataJob
-    from gprm_jax.read.files.sources import Source
-    from gprm_jax.read.settings import ReadingSettings
-    from gprm_jax.recipe import load_recipe
-    from gprm_jax.storage import outputs
-    from gprm_jax.storage.files import as_path
-
-    recipe = load_recipe(recipe_name, overrides)
-    in_recipe = recipe.data.model_dump(include=set(ReadingSettings.model_fields))
-    source = Source(files, replace(columns_of(in_recipe | reading), gold=gold))
-    data = recipe.data.model_copy(update={"exclude": [*recipe.data.exclude, *(exclude or ())]})
-    recipe = recipe.model_copy(update={"data": data})
-    part = outputs.Shard.parse(shard)
-    return DataJob(command, source, as_path(out), recipe, limit, part, teacher, dry_run)
-
-
-def _run(
-    job: "DataJob", work: Callable[[], dict[str, Any]], overwrite: bool, as_json: bool
-) -> None:
-    with job.results.held(overwrite):
-        result = work()
-    job.source.say_notes()  # a job that has enough data stops before the end of its source
-    if "estimate" in result:
-        return finish(result, as_json, _show_estimate)
-    finish(result, as_json)
-    exit_if_any_failed(
-        result,
-        "rows could not be read, or their calls failed. The rest are written, and the same "
-        "command tries only the failed calls again.",
-    )
+    key = re.match(r"(\w+)[^/=]*=", argument)
+    return bool(key and (key[1] in Recipe.model_fields or not os.path.exists(argument)))
 
 
 def _show_estimate(result: dict[str, Any]) -> None:

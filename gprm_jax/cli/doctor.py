@@ -1,11 +1,11 @@
 """The `gprm doctor` command, which checks a machine or TPU slice."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gprm_jax.cli.options import Distributed, Json, finish
-from gprm_jax.console import say
+from gprm_jax.console import output, printable, say
 
 app = typer.Typer()
 
@@ -43,11 +43,38 @@ def doctor(
     from gprm_jax.storage.files import as_path
 
     checkup = Checkup(model, as_path(out) if out else None)
-    show = (lambda result: say(report.result_lines(result))) if as_json else report.show_result
+    show = (lambda result: say(result_lines(result))) if as_json else _show_result
     with watchdog.watching(_HANG_SECONDS):
         if distributed:
             hosts.join()
         found = report.examine(checkup, show)
-    finish(found, as_json, report.show_summary)
+    finish(found, as_json, _show_summary)
     if not found["ok"]:
         raise typer.Exit(1)
+
+
+def result_lines(result: dict[str, Any]) -> str:
+    """Return one check's result as text: its status, name, details and any remedy."""
+    word = "skip" if result["skipped"] else "ok" if result["ok"] else "FAIL"
+    lines = result["detail"].splitlines() + (
+        [] if result["ok"] else [f"Remedy: {result['remedy']}"]
+    )
+    return f"{word:5}{result['name']:23}" + f"\n{'':28}".join(map(printable, lines))
+
+
+def _show_result(result: dict[str, Any]) -> None:
+    output().print(result_lines(result), style=None if result["ok"] else "red", soft_wrap=True)
+
+
+def _show_summary(report: dict[str, Any]) -> None:
+    """Print the end of the report: the system, its settings and which checks failed."""
+    failed = [result["name"] for result in report["checks"] if not result["ok"]]
+    seconds = sum(result["seconds"] for result in report["checks"])
+    lines = [
+        "",
+        report["system"],
+        *(f"{name}={value}" for name, value in report["settings"].items()),
+        f"Failed: {', '.join(failed)}." if failed else f"No check failed, in {seconds:.0f} s.",
+        "Keys, addresses and your own names are left out, so this can go into a bug report.",
+    ]
+    output().print(printable("\n".join(lines)), soft_wrap=True)

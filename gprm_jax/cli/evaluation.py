@@ -130,7 +130,7 @@ def evaluate(
                 f"{flag_name(key)} does not apply to {benchmark}, which is read as published. "
                 "For a file of your own, use `gprm eval traces`."
             )
-    from gprm_jax.evaluate.view import show_comparison, show_result, show_shard
+    from gprm_jax.evaluate.terminal import show_comparison, show_result, show_shard
     from gprm_jax.judge.choice import JudgeChoice
     from gprm_jax.pipeline.evaluate import Evaluation, NamedJudge
     from gprm_jax.read.files.sources import Source

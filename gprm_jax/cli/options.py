@@ -1,6 +1,7 @@
 """The options and output helpers that several commands share."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -80,6 +81,24 @@ CacheTokens = Annotated[
     typer.Option(
         min=1,
         help="Size of the judge's KV cache, in tokens. By default, chosen from the free memory.",
+    ),
+]
+
+
+def _checked_pattern(pattern: str | None) -> str | None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise InputError(f"--answer-pattern is not a regular expression ({error}).") from None
+    return pattern
+
+
+AnswerPattern = Annotated[
+    str | None,
+    typer.Option(
+        callback=_checked_pattern,
+        help="Regular expression whose last match in a solution is its final answer. By default, "
+        "the last \\boxed{} or stated answer is used.",
     ),
 ]
 

@@ -129,13 +129,7 @@ def search(
             "it counts as wrong.",
         ),
     ] = 5,
-    answer_pattern: Annotated[
-        str | None,
-        typer.Option(
-            help="Regular expression whose last match in a solution is its final answer. By "
-            "default, the last \\boxed{} or stated answer is used."
-        ),
-    ] = None,
+    answer_pattern: options.AnswerPattern = None,
     instruction: Annotated[
         str | None,
         typer.Option(

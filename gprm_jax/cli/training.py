@@ -1,11 +1,11 @@
 """The training commands: `gprm run`, `sft`, `dpo`, `grpo` and `plan`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from gprm_jax.cli.options import Distributed, Json, Overrides, finish
-from gprm_jax.console import say
+from gprm_jax.console import output, say, score_table
 from gprm_jax.errors import InputError
 
 app = typer.Typer()
@@ -101,13 +101,13 @@ def plan(
     estimate leaves out the programs' scratch memory, so it can show only that a recipe does not
     fit; if the rest fits, the exit status is 2.
     """
-    from gprm_jax.pipeline.plan import make_plan, show_plan
+    from gprm_jax.pipeline.plan import make_plan
     from gprm_jax.recipe import load_recipe
     from gprm_jax.train.planning.slices import Slice, compile_only
 
     compile_only()
     result = make_plan(load_recipe(recipe, overrides or ()), Slice.named(tpu))
-    finish(result, as_json, show_plan)
+    finish(result, as_json, _show_plan)
     if result["fits"] is None:
         say(
             "Error: Scratch memory is not counted, so it may not fit. That takes the TPU compiler, "
@@ -118,3 +118,40 @@ def plan(
     if not result["fits"]:
         say(f"It does not fit: {result['advice']}", style="red")
         raise typer.Exit(1)
+
+
+_PARTS = {
+    "weights": "Weights",
+    "optimiser": "Optimiser",
+    "accumulator": "Gradient accumulator",
+    "reference": "Reference model",
+    "rollout_copy": "Rollout copy",
+    "cache": "KV cache",
+}
+_FITS = {True: "yes", False: "NO", None: "unknown"}
+
+
+def _show_plan(plan: dict[str, Any]) -> None:
+    """Print the result of `make_plan` as a table with a column for each stage."""
+    stages = plan["stages"].values()
+    mesh = " × ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
+    table = score_table(f"{plan['tpu']}: {mesh}", list(plan["stages"]), "GiB a chip")
+
+    def add(title: str, values: list[Any], form: str = ".2f", **options: Any) -> None:
+        table.add_row(title, *(format(v, form) if v else "–" for v in values), **options)
+
+    for part, title in _PARTS.items():
+        add(title, [stage["resident_gib"].get(part) for stage in stages])
+    add("Scratch and code", [stage["scratch_gib"] for stage in stages])
+    add(f"Peak, of {plan['hbm_gib']:.2f}", [stage["peak_gib"] for stage in stages], style="bold")
+    add("Fits", [_FITS[stage["fits"]] for stage in stages], "s", end_section=True)
+    add("FLOPs a step", [stage.get("flops_per_step") for stage in stages], ".2e")
+    add("Seconds a step", [stage.get("seconds_per_step") for stage in stages], ".3g")
+    add("Hours in all", [stage.get("hours") for stage in stages], ".3g")
+    console = output()
+    console.print(table)
+    console.print(
+        "Each engine replica has tensor={tensor}, slots={slots} and "
+        "cache_tokens={cache_tokens}.".format(**plan["engine"])
+    )
+    console.print(plan["assumptions"])

@@ -5,11 +5,8 @@ from typing import Any
 
 import yaml
 
-from gprm_jax.console import output, print_whole, printable, score_table
-
 AUTHORS_FIGURES = "The authors' figures, on the whole sets; not reproduced by this project."
 STEP_HEADINGS = ["Right steps passed", "Wrong steps flagged"]
-_MOST_KINDS = 12  # in the terminal; a user's data may name a kind for every solution
 _CLASSES = {
     "accuracy_with_error": "solutions with an error",
     "accuracy_without_error": "solutions without",
@@ -92,32 +89,6 @@ def cells(values: list[float | None]) -> list[str]:
     return ["–" if value is None else f"{value:.1f}" for value in values]
 
 
-def show_result(result: dict[str, Any]) -> None:
-    """Print a benchmark's result beside the authors' figures, and then its breakdown."""
-    shown, console = table_of(result), output()
-    table = score_table(result["title"], list(shown["columns"].values()))
-    table.add_row(printable(result["name"]), *cells(shown["ours"]), style="bold", end_section=True)
-    for name, values in shown["rows"].items():
-        table.add_row(f"{name} *", *cells(values), style="dim")
-    print_whole(table)
-    if shown["rows"]:
-        console.print(f"* {shown['caption']}\n", style="dim")
-    for line in remarks(result):
-        console.print(line)
-    console.print()
-    show_breakdown(result["breakdown"])
-    if remark := breakdown_remark(result):
-        console.print(remark)
-    console.print(f"\nReport: {result['report']}", soft_wrap=True)
-
-
-def show_shard(result: dict[str, Any]) -> None:
-    """Print where a shard's judgments are, and how to score them."""
-    for file in result["judgments"]:
-        output().print(f"Wrote {file}", soft_wrap=True)
-    output().print("When all shards are done, run the same command without --shard to score them.")
-
-
 def comparison_table(comparison: dict[str, Any]) -> dict[str, Any]:
     """Return the headings, each judge's row, the authors' rows and the remarks below them."""
     first, *_ = judges = comparison["judges"]
@@ -153,21 +124,6 @@ def comparison_table(comparison: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def show_comparison(comparison: dict[str, Any]) -> None:
-    """Print the judges in one table, above the authors' figures."""
-    shown, console = comparison_table(comparison), output()
-    table = score_table(comparison["title"], shown["headings"])
-    for name, row in shown["rows"].items():
-        table.add_row(printable(name), *row, style="bold")
-    table.add_section()
-    for name, row in shown["published"].items():
-        table.add_row(name, *row, style="dim")
-    print_whole(table)
-    for line in shown["remarks"]:
-        console.print(printable(line))
-    console.print(f"\nReport: {comparison['report']}", soft_wrap=True)
-
-
 def share(accuracy: dict[str, Any]) -> str:
     """Format an accuracy with its count, or as a dash if nothing was counted."""
     return "{accuracy:.1f}% of {count:,}".format(**accuracy) if accuracy["count"] else "–"
@@ -195,17 +151,3 @@ def after_flag_remark(breakdown: dict[str, Any]) -> str | None:
             "at their first flag."
         )
     return None if _has_steps_after_flag(breakdown) else "No labelled step follows a flagged one."
-
-
-def show_breakdown(breakdown: dict[str, Any], title: str = "Step accuracy") -> None:
-    """Print the table of step accuracies, and the accuracy by error kind as one sentence."""
-    if rows := step_rows(breakdown):
-        table = score_table(title, STEP_HEADINGS)
-        for row in rows:
-            table.add_row(*row)
-        print_whole(table)
-    kinds = [f"{kind} {share(each)}" for kind, each in breakdown["by_error_kind"].items()]
-    if len(kinds) > _MOST_KINDS:
-        kinds[_MOST_KINDS:] = [f"and {len(kinds) - _MOST_KINDS:,} more in --json"]
-    if kinds:
-        output().print(printable(f"First errors found, by kind: {'; '.join(kinds)}."))

@@ -10,6 +10,7 @@ from model.test_paged_attention import interpreted  # noqa: F401
 from processes import Job
 from support import TINY, gprm, mesh_of
 
+from gprm_jax.cli.doctor import result_lines
 from gprm_jax.generate.engine import programs as engine_programs
 from gprm_jax.model import attention
 from gprm_jax.model.attention import paged
@@ -103,7 +104,7 @@ def plant(monkeypatch):
 
 def failure(name, checkup=None):
     result = report.run_check(CHECKS[name], checkup or Checkup(None, None))
-    assert not result["ok"] and f"Remedy: {CHECKS[name].remedy}" in report.result_lines(result)
+    assert not result["ok"] and f"Remedy: {CHECKS[name].remedy}" in result_lines(result)
     return result["detail"]
 
 

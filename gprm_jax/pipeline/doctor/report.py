@@ -1,4 +1,4 @@
-"""Running `gprm doctor`'s checks in turn, and reporting them with private details removed."""
+"""Running `gprm doctor`'s checks in turn, and removing private details from their results."""
 
 import logging
 import os
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 
 from gprm_jax import hosts, watchdog
-from gprm_jax.console import output, printable
 from gprm_jax.errors import GprmError, explain, summarise
 from gprm_jax.pipeline.doctor import machine, programs
 from gprm_jax.pipeline.doctor.checkup import Checkup, Finding
@@ -157,30 +156,3 @@ def _redact(text: str, checkup: Checkup) -> str:
     for value in sorted((each for each in private if len(each) > 3), key=len, reverse=True):
         text = text.replace(value, private[value])
     return _PRIVATE_TEXT.sub("[removed]", text)
-
-
-def result_lines(result: Result) -> str:
-    """Return one check's result as text: its status, name, details and any remedy."""
-    word = "skip" if result["skipped"] else "ok" if result["ok"] else "FAIL"
-    lines = result["detail"].splitlines() + (
-        [] if result["ok"] else [f"Remedy: {result['remedy']}"]
-    )
-    return f"{word:5}{result['name']:23}" + f"\n{'':28}".join(map(printable, lines))
-
-
-def show_result(result: Result) -> None:
-    output().print(result_lines(result), style=None if result["ok"] else "red", soft_wrap=True)
-
-
-def show_summary(report: Result) -> None:
-    """Print the end of the report: the system, its settings and which checks failed."""
-    failed = [result["name"] for result in report["checks"] if not result["ok"]]
-    seconds = sum(result["seconds"] for result in report["checks"])
-    lines = [
-        "",
-        report["system"],
-        *(f"{name}={value}" for name, value in report["settings"].items()),
-        f"Failed: {', '.join(failed)}." if failed else f"No check failed, in {seconds:.0f} s.",
-        "Keys, addresses and your own names are left out, so this can go into a bug report.",
-    ]
-    output().print(printable("\n".join(lines)), soft_wrap=True)

@@ -5,7 +5,8 @@ from typing import Any
 from rich.table import Table
 
 from gprm_jax.console import output, print_whole, score_table
-from gprm_jax.evaluate.view import after_flag_remark, show_breakdown
+from gprm_jax.evaluate.terminal import show_breakdown
+from gprm_jax.evaluate.view import after_flag_remark
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.pipeline.run.threshold import describe_threshold
 from gprm_jax.text.trace import Trace
