@@ -11,7 +11,7 @@ from gprm_jax.errors import InputError
 from gprm_jax.generate.engine.engine import Engine
 from gprm_jax.generate.load import LocalModel, find_writer
 from gprm_jax.generate.tasks import run_tasks
-from gprm_jax.judge.choice import JudgeChoice, protocol_for
+from gprm_jax.judge.choice import JudgeChoice, judging_for, protocol_for
 from gprm_jax.pipeline.data.jobs import DataJob, Report
 from gprm_jax.read.datasets import Record, labelled_steps
 from gprm_jax.seeds import derive_seed
@@ -35,7 +35,7 @@ class _Student:
         def rate(chunk: Sequence[Record]) -> list[Result]:
             engine = self._engine()
             engine.clear()
-            judging = self._choice.judging_class(engine, job.protocol, job.recipe.seed)
+            judging = judging_for(engine, job.protocol, job.recipe.seed)
             tasks = (hard_cases.confidence(judging, case) for case in chunk)
             return [{"confidence": value} for value in run_tasks(engine, tasks)]
 
@@ -58,10 +58,6 @@ class _Student:
         """Free the model's memory."""
         self._loaded = None
 
-    @property
-    def _choice(self) -> JudgeChoice:
-        return JudgeChoice(self.model, self.job.protocol, seed=self.job.recipe.seed)
-
     def _engine(self) -> Engine:
         if not self._loaded:
             self._loaded = self.model.open_engine("file", self.job.sizes_record(self.model))
@@ -73,7 +69,8 @@ class _Student:
         It is named after its origin, so a trial or another model leaves earlier results in place.
         """
         hashes = [_identity(case).hash() for case in cases]
-        origin = self._choice.origin(self.job.sizes_record(self.model))
+        choice = JudgeChoice(self.model, self.job.protocol, seed=self.job.recipe.seed)
+        origin = choice.origin(self.job.sizes_record(self.model))
         origin |= {"settings": settings, "cases": derive_seed(hashes)}
         folder = work_folder(self.job.results.path)
         return Results(folder / f"{name}-{origin_hash(origin)}.jsonl", origin)

@@ -15,14 +15,14 @@ from gprm_jax.evaluate.predictions import Prediction
 from gprm_jax.evaluate.scoring import Scored
 from gprm_jax.generate.load import LocalModel, SizesRecord
 from gprm_jax.generate.tasks import Task, run_tasks
-from gprm_jax.judge.choice import JudgeChoice
+from gprm_jax.judge.choice import JudgeChoice, judging_for
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.saved import fitted_threshold
 from gprm_jax.model.io.stored import StoredModel
-from gprm_jax.pipeline.run.folder import Summary
+from gprm_jax.pipeline.run.folder import RESULTS, Summary
 from gprm_jax.pipeline.run.setup import RunSetup
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.results import Identity, Result, Results
@@ -53,13 +53,12 @@ class RunJudge:
 
     def judge(self, traces: Sequence[Trace], chunk_size: int, out: Path) -> list[Result]:
         """Judge every labelled step of `traces` on all hosts, resuming the work in `out`."""
-        choice = JudgeChoice(self.model, self.protocol)
-        results = Results(out / "results.jsonl", choice.origin(self.sizes))
+        results = Results(out / RESULTS, JudgeChoice(self.model, self.protocol).origin(self.sizes))
         opened = cache(lambda: self.model.open_engine("file", self.sizes))
 
         def work(share: Sequence[Trace]) -> list[Result]:
             engine = opened()
-            judging = choice.judging_class(engine, self.protocol)
+            judging = judging_for(engine, self.protocol)
             tasks = (_judge_labelled_steps(judging, trace) for trace in share)
             rows = [judgment.to_dict() for judgment in run_tasks(engine, tasks)]
             engine.clear()  # each chunk starts alike, and cancelled speculation frees its memory
