@@ -112,15 +112,17 @@ class _Flags:
 
 def _command(command: Command) -> Command:
     """Add a data command, with the fields of `_Flags` in place of its first parameter."""
-    _, *own = inspect.signature(command).parameters.values()
+    _, file, *own = inspect.signature(command).parameters.values()
     shared = inspect.signature(_Flags).parameters
+    reading, out, *others = shared.values()
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
         flags = _Flags(**{name: arguments.pop(name) for name in shared})
         command(flags, **arguments)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    in_order = reading, file, out, *own, *others
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in in_order]
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return app.command()(with_reading_flags(with_flags))
 
