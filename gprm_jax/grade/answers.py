@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from gprm_jax.grade.boxes import last_boxed
-from gprm_jax.grade.units import CHANGES_THE_VALUE
+from gprm_jax.grade.boxes import last_box
+from gprm_jax.grade.notation import without_fonts
+from gprm_jax.grade.units import CHANGES_THE_VALUE, MEASURE
 from gprm_jax.text.thoughts import without_thought
 
 _LONGEST_STATEMENT = 1000  # characters
@@ -31,12 +32,14 @@ _ANNOUNCEMENT = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _FILLER = re.compile(
-    r"(?:[,\s✅]|(?:therefore|thus|then|indeed|simply|just|exactly|approximately|about|option)\b)*+"
+    r"(?:[,\s✅]|(?:therefore|thus|then|indeed|simply|just|exactly|approximately|about|option"
+    r"|actually|really|instead)\b(?! [a-z]{2}))*+"  # before another word, it may be in a list
 )
+_FIRM = re.compile(r"final|<|answers?\W*[:：]", re.IGNORECASE)
 # These words follow "the answer is" where a solution checks an answer instead of giving one.
 _REMARK = re.compile(
     r"(?:(?:in)?correct|wrong|verified|confirmed|consistent|reasonable|unique|possible"
-    r"|not(?= \W*\d))\b"
+    r"|not(?= \W*\d)|(?:rounded|expressed|given|written|accurate)(?= (?:to|in|as) ))\b"
 )
 _MARKED = re.compile(
     r"""\*\*(?=\S)(.+?)\*\* | __(.+?)__ | `([^`\n]+)` | "([^"\n]+)"
@@ -46,14 +49,14 @@ _MARKED = re.compile(
 )
 _MASK = "\0"
 _SENTENCE_END = re.compile(
-    r"""(?<!\.[a-z]) \.\**(?:\s|$) | [。\n]  # the last dot of "p.m." ends nothing
+    r"""(?<!\.[a-z]) (?<!\.) \.\**(?:\s|$) | [。\n]  # the last dot of "p.m." ends nothing
       | (?<=[a-z\0]) !(?:\s|$)  # after a digit it is a factorial
       | </\w*answer> | <\| | ,\ ?\0++:  # a closing tag, a special token or JSON's next key""",
     re.VERBOSE,
 )
 _REASON = re.compile(
-    r"[,;:]? (?:as|because|since|which|so|when|where|after|i\.e\.)[ ,]|(?<=\d) \([a-z]{2,} |，"
-    r"|, and [a-z]{2,} "
+    r"(?:[,;:]|(?<![a-z])) (?:as|since|which|so|when|where|after|i\.e\.)[ ,]|[,;:]? because[ ,]"
+    r"|(?<=\d) \([a-z]{2,} |，|, and [a-z]{2,} "
 )
 _STARTS_WITH_VALUE = re.compile(r"[-$\\]*[\d\0]")
 _NEXT_CLAUSE = re.compile(r"(?:[,;]| [-–—]) (?!or |and )(?:a )?[A-Za-z]{3,}\b")
@@ -65,7 +68,7 @@ _SIGN = r"[<>±×÷¼-¾\u0370-\u03ff\u2150-\u215e\u2200-\u2247\u2249-\u22ff]"
 _SIGN_AT_A_MARK = re.compile(rf"{_SIGN}=? ?\0|(?<!\w)-\0|\0 ?{_SIGN}|\0[a-z²³]\b|\0\^")
 _WORD = re.compile(r"(?<![\\\w])[A-Za-z]{2,}\b")
 _OPERATOR = re.compile(rf"[\\^=+]|{_SIGN}|(?<!\S)[-–*/](?!\S)")
-_QUALIFIER = re.compile(rf"\b(?:{CHANGES_THE_VALUE}|twice\b|below zero)|n't", re.IGNORECASE)
+_QUALIFIER = re.compile(rf"\b(?:{CHANGES_THE_VALUE}|twice\b)|n't", re.IGNORECASE)
 _VALUE = re.compile(
     rf"""[\d\\^=+] | {_SIGN} | ^\(?[A-Za-z](?:[).,]|$)  # maths, a variable or a choice
       | ^(?i:yes|no|none|true|false|zero|impossible|undefined|infinit\w+)\b""",
@@ -74,7 +77,7 @@ _VALUE = re.compile(
 
 
 def final_answer(solution: str, pattern: str | None = None) -> str | None:
-    """Return the boxed answer outside a solution's thought, or else its stated answer, or None.
+    """Return the last answer that a solution boxes or states outside its thought, or None.
 
     A stated answer follows words such as "the answer is"; a bare number does not count. With
     `pattern`, the answer is instead its last match, or that match's last group.
@@ -85,42 +88,52 @@ def final_answer(solution: str, pattern: str | None = None) -> str | None:
     if pattern:
         matches = list(re.finditer(pattern, text))
         return matches[-1][matches[-1].lastindex or 0] if matches else None
-    if boxed := last_boxed(text):
-        return boxed
-    # Mere words, as in "This answer is an integer", count only if no statement holds a value.
+    box = last_box(text)
+    # Mere words, as in "This answer is an integer", do not replace a value unless they are firm.
     in_words = None
-    for announcement, statement in islice(_statements(text), _MOST_STATEMENTS):
+    for announcement, statement in islice(_statements(text, box.end), _MOST_STATEMENTS):
         if answer := _without_prose(_first_clause(statement)):
-            if _VALUE.search(answer) or "final" in announcement.lower():
+            if _VALUE.search(answer) or _FIRM.search(announcement):
                 return answer
             in_words = in_words or answer
-    return in_words
+    boxed = without_fonts(box.content[:_LONGEST_STATEMENT])
+    is_remark = boxed and (_VALUE.search(boxed) or (in_words or "").count(" ") > boxed.count(" "))
+    return box.content if is_remark else in_words or box.content or None
 
 
-def _statements(text: str) -> Iterator[tuple[str, str]]:
-    """Yield each announcement of an answer with the text after it, starting with the last."""
-    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
+def gold_answer(gold: str) -> str:
+    """Return the answer that a gold declares, as a solution would, or else the gold itself."""
+    # A gold such as "A: 3, B: 4" is no worked solution.
+    is_wrapped = re.search(r"(?i)answer|box|think|答案|####|\nA:", gold)
+    return (is_wrapped and (final_answer(gold) or without_thought(gold).strip())) or gold
+
+
+def _statements(text: str, start: int) -> Iterator[tuple[str, str]]:
+    """Yield each announcement of an answer after `start` with the text after it, last first."""
+    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text, start))):
         statement = text[announcement.end() : announcement.end() + _LONGEST_STATEMENT]
+        if announcement[0].startswith("<") and (closing := re.search(r"</\w*answer>", statement)):
+            statement = " ".join(statement[: closing.start()].split())  # all its lines count
         statement = _FILLER.sub("", statement, count=1)
         if not _REMARK.match(statement):
             yield announcement[0], statement
 
 
-def _first_clause(statement: str) -> str:
+def _first_clause(statement: str, lead_ins: int = 2) -> str:
     """Return `statement` up to the end of its first sentence, or to a comment on the answer."""
     masked = _REASON.split(_SENTENCE_END.split(_masked(statement))[0])[0]
     if _STARTS_WITH_VALUE.match(masked):
         masked = _NEXT_CLAUSE.split(masked)[0]
     clause, rest = statement[: len(masked)], statement[len(masked) :]
     if clause.rstrip("* \r").endswith(":"):  # it leads up to the answer on the next line
-        return _first_clause(rest.lstrip())
+        return _first_clause(rest.lstrip(), lead_ins - 1) if lead_ins else ""
     if clause.count("}") > clause.count("{"):  # the answer is the last field of a JSON object
         return clause.rstrip("} ")
     return clause
 
 
 def _without_prose(clause: str) -> str:
-    """Return the one marked text or the one number in `clause`, or else the whole clause."""
+    """Return the one marked text or the one number in `clause` with its unit, or else all."""
     masked = _masked(clause)
     marked = [match[match.lastindex or 0] for match in _MARKED.finditer(clause)]
     numbers, is_prose = _NUMBER.findall(masked), len(_WORD.findall(masked)) > 1
@@ -128,11 +141,16 @@ def _without_prose(clause: str) -> str:
     has_operator = _OPERATOR.search(_NUMBER.sub("", masked))
     if not (_QUALIFIER.search(masked) or _SIGN_AT_A_MARK.search(masked) or has_sign_outside):
         if len(marked) == 1 and (not numbers or (is_prose and masked.startswith(_MASK))):
-            clause = marked[0]
+            clause = marked[0] + _measure(masked.rpartition(_MASK)[2])
         elif len(numbers) == 1 and is_prose and not (marked or has_operator):
-            clause = _NUMBER_ENDING.sub("", numbers[0])
+            rest = "" if numbers[0][-1] in ",;:" else masked.partition(numbers[0])[2]
+            clause = _NUMBER_ENDING.sub("", numbers[0]) + _measure(rest)
     # Stars at the ends are what is left of bold type, except in a power such as z^*.
     return re.sub(r"^\*+|(?<!\^)\*+$", "", clause.strip().rstrip(".")).strip()
+
+
+def _measure(text: str) -> str:
+    return match[0] if (match := MEASURE.match(text)) else ""
 
 
 def _masked(text: str) -> str:

@@ -8,15 +8,34 @@ import sys
 import threading
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 from gprm_jax.errors import GprmError
-from gprm_jax.grade.notation import spelling
+from gprm_jax.grade.answers import gold_answer
+from gprm_jax.grade.equivalence import Equivalence
 
-_COMMAND = (sys.executable, "-m", f"{__package__}.equivalence")
+RULES = 2  # raise this when an answer may be found or graded otherwise, to renew stored grades
+
+_COMMAND = (sys.executable, "-m", f"{__package__}.algebra")
 _START_SECONDS = 60
 _MOST_WORKERS = 4
+_LONGEST_ANSWER = 2000  # characters; a longer one equals only its copy
+_LONGEST_QUICK = 300  # characters; a longer one is read under the time limit
+
+
+class _NeedsWorker(Exception):
+    """A comparison cannot be finished without algebra."""
+
+
+class _NoAlgebra:
+    def _refuse(self, *_: object) -> NoReturn:
+        raise _NeedsWorker
+
+    is_equal = factor = value = _refuse
+
+
+_QUICK = Equivalence(_NoAlgebra())
 
 
 class _Worker:
@@ -92,12 +111,21 @@ class Grader(AbstractContextManager["Grader"]):
         self._turns, self._retrying = threading.Semaphore(_MOST_WORKERS), threading.Lock()
 
     def _is_same(self, gold: str, answer: str) -> bool | None:
-        """Return whether two answers are equivalent, or None if that was not decided in time."""
-        return spelling(gold) == spelling(answer) or self._ask(gold, answer)
+        """Return whether `answer` equals `gold`, or None if that was not decided in time."""
+        gold = gold_answer(gold)
+        if gold == answer or (length := max(len(gold), len(answer))) > _LONGEST_ANSWER:
+            return gold == answer
+        with suppress(_NeedsWorker, RecursionError):
+            if length <= _LONGEST_QUICK:
+                return _QUICK.is_same(gold, answer)
+        return self._ask(gold, answer)
 
     def _keys(self, answer: str) -> frozenset[str]:
-        """Return texts of which equivalent answers share at least one, and others seldom any."""
-        return frozenset([spelling(answer), *(self._ask(answer) or ())])
+        """Return texts of which equal answers share at least one, and others seldom any."""
+        with suppress(_NeedsWorker, RecursionError):
+            if len(answer) <= _LONGEST_QUICK:
+                return frozenset(_QUICK.keys(answer))
+        return frozenset((len(answer) <= _LONGEST_ANSWER and self._ask(answer)) or [answer])
 
     def _ask(self, *texts: str) -> Any:
         """Return a worker's reply to `texts`, or None if it did not come in time.

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
-from itertools import groupby, islice
+from functools import cached_property, partial
+from itertools import groupby, islice, repeat
 from typing import Any
 
 from gprm_jax.errors import GprmError, InputError
@@ -16,7 +16,7 @@ from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.load import Model, SizesRecord
 from gprm_jax.generate.tasks import results_or_errors
 from gprm_jax.grade.answers import final_answer
-from gprm_jax.grade.grader import Grader
+from gprm_jax.grade.grader import RULES, Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judging import Judging
 from gprm_jax.read.files.sources import Source
@@ -132,7 +132,12 @@ class Search:
             origin = self._origin(every, out and shard.file(out))
             results = self._results = self._open_results(name, origin, out, shard)
             rows = results.fill(
-                mine, self._work, _identity, title="Searching", is_sample=limit is not None
+                mine,
+                self._work,
+                _identity,
+                title="Searching",
+                is_sample=limit is not None,
+                fields=self._regraded,
             )
         return about | accuracy.summarise(rows, combine) | {"out": str(results.path)}
 
@@ -233,33 +238,56 @@ class Search:
             error = found if isinstance(found, GprmError) else built
             log.error(f"Problem {problem.id} of {problem.set} failed: {error}")
             return row | {"error": str(error)}
-        stored = [Sampled(())] * len(found) if self.policy else problem.sampled
-        solutions = [self._graded(problem, *pair) for pair in zip(found, stored, strict=False)]
-        groups = accuracy.answer_groups(self._grader, [each["answer"] for each in solutions])
-        row["gold"] = problem.gold
-        row["solutions"] = [each | {"group": g} for each, g in zip(solutions, groups, strict=True)]
+        row |= {"gold": problem.gold, "solutions": list(map(self._solution, found))}
         if built:
-            row["guided"] = self._graded(problem, built, Sampled(()))
+            row["guided"] = self._solution(built)
         if (built or found[0]).mixed_ranking:
             row["mixed_ranking"] = True
-        return row
+        return row | self._grades(problem, row)
 
-    def _graded(self, problem: Problem, candidate: Candidate, stored: Sampled) -> Result:
-        """Return a candidate with its answer and `correct`, which is None if grading timed out."""
-        answer = final_answer(candidate.written or candidate.text, self.grading.pattern)
-        correct = stored.is_right
+    def _solution(self, candidate: Candidate) -> Result:
+        return {
+            "steps": candidate.steps,
+            "judgments": list(map(asdict, candidate.judgments)),
+            "answer": final_answer(candidate.written or candidate.text, self.grading.pattern),
+        }
+
+    def _grades(self, problem: Problem, row: Result) -> Result:
+        """Return a row's solutions with their grades, and with their groups for voting."""
+        stored = repeat(Sampled(())) if self.policy else problem.sampled
+        solutions = list(map(partial(self._graded, problem), row["solutions"], stored))
+        groups = accuracy.answer_groups(self._grader, [each["answer"] for each in solutions])
+        solutions = [each | {"group": g} for each, g in zip(solutions, groups, strict=True)]
+        grades: Result = {"solutions": solutions, "grading_rules": RULES}
+        if "guided" in row:
+            grades["guided"] = self._graded(problem, row["guided"], Sampled(()))
+        return grades
+
+    def _graded(self, problem: Problem, solution: Result, stored: Sampled) -> Result:
+        """Return a solution with `correct`, which is None if grading timed out."""
+        answer, correct = solution["answer"], stored.is_right
         if correct is None or self.grading.regrade:
             correct = self._grader.is_same(problem.gold, answer) if answer else False
         elif stored.answer is not None:
             answer = stored.answer
-        judgments = list(map(asdict, candidate.judgments))
-        return {
-            "steps": candidate.steps,
-            "judgments": judgments,
-            "answer": answer,
-            "correct": correct,
-            "reward": stored.reward,
-        }
+        return solution | {"answer": answer, "correct": correct, "reward": stored.reward}
+
+    def _regraded(self, problem: Problem | None, row: Result) -> Result:
+        """Return new grades for a stored row that other rules graded, and otherwise nothing."""
+        if not problem or "error" in row or row.get("grading_rules") == RULES:
+            return {}
+
+        def read_again(solution: Result, stored: Sampled | None = None) -> Result:
+            # A policy's text is not kept, and its steps do not show what was only thought.
+            if not stored and (self.grading.pattern or not solution["answer"]):
+                return solution
+            text = stored.written if stored else "\n\n".join(solution["steps"])
+            return solution | {"answer": final_answer(text, self.grading.pattern)}
+
+        stored = repeat(None) if self.policy else problem.sampled
+        guided = {"guided": read_again(row["guided"])} if "guided" in row else {}
+        solutions = list(map(read_again, row["solutions"], stored))
+        return self._grades(problem, {"solutions": solutions} | guided)
 
 
 def _identity(problem: Problem) -> Identity:

@@ -7,7 +7,6 @@ from typing import Any
 
 from gprm_jax.errors import InputError
 from gprm_jax.grade.answers import final_answer
-from gprm_jax.grade.boxes import last_boxed
 from gprm_jax.read.files.columns import ANSWER_NAMES, GOLD_NAMES, Fields
 from gprm_jax.read.layouts.head import Head
 
@@ -72,7 +71,7 @@ def gold_in(row: Fields, name: str) -> str | None:
     """Return the gold answer in a column, which may be a reference solution or verl's object."""
     value = row.get(name)
     if name == "solution":
-        value = last_boxed(value) if isinstance(value, str) else None
+        value = final_answer(value) if isinstance(value, str) else None
     elif name == "reward_model":
         value = value.get("ground_truth") if isinstance(value, dict) else None
     return gold_text(value)

@@ -18,19 +18,23 @@ _COMPARED = ("min", "product", "mean", "last")  # the ways to combine steps that
 def answer_groups(grader: Grader, answers: Sequence[str | None]) -> list[int | None]:
     """Return, for each answer, the index of the first equivalent one, or None if it is missing.
 
-    Each answer is compared only with the groups that share one of its keys.
+    Each answer is compared only with the groups that share one of its keys. It must equal all in
+    a group, since "3" equals both "3 hours" and "3 minutes".
     """
     texts = [answer or "" for answer in answers]
     if len(set(texts) - {""}) < 2:  # this spares the start of the grader's worker
         return [texts.index(text) if text else None for text in texts]
     groups: dict[str, int] = {}
+    members: dict[int, list[str]] = defaultdict(list)
     firsts_by_key: dict[str, set[int]] = defaultdict(set)
     for place, text in enumerate(texts):
         if not text or text in groups:
             continue
         keys = grader.keys(text)
         firsts = sorted({first for key in keys for first in firsts_by_key[key]})
-        groups[text] = next((i for i in firsts if grader.is_same(texts[i], text)), place)
+        fitting = (i for i in firsts if all(grader.is_same(each, text) for each in members[i]))
+        groups[text] = next(fitting, place)
+        members[groups[text]].append(text)
         if groups[text] == place:
             for key in keys:
                 firsts_by_key[key].add(place)

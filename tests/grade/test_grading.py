@@ -1,19 +1,16 @@
+import time
+
 import pytest
 from support import shared
 
+from gprm_jax.grade.algebra import reply
 from gprm_jax.grade.answers import final_answer
-from gprm_jax.grade.equivalence import is_same, reply
 from gprm_jax.grade.grader import Grader
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_problems, with_gold
 from gprm_jax.search.accuracy import answer_groups
 
-
-@pytest.fixture
-def local_grader(monkeypatch):
-    """A grader that does its worker's job in this process."""
-    monkeypatch.setattr(Grader, "_ask", lambda _, *texts: reply(*texts))
-    return Grader()
+is_same = reply
 
 
 @pytest.mark.parametrize(
@@ -77,10 +74,10 @@ def local_grader(monkeypatch):
         ("The answer is 2 sqrt pi.", "2 sqrt pi"),
         ("Answer: The area is 2π square units", "2π"),
         ("Answer: The side is √3 units long", "√3"),
-        ("Answer: the temperature is −3 degrees", "−3"),
+        ("Answer: the temperature is −3 degrees", "−3 degrees"),
         ("Answer: The perimeter is 5x units", "5x"),
         ("Answer: There are 5! ways", "5!"),
-        ("Answer: It takes 2½ hours", "2½"),
+        ("Answer: It takes 2½ hours", "2½ hours"),
         ("Answer: It is the 5th term", "5"),
         ("Answer: It is a 5-sided polygon", "5"),
         ("The answer is 37.\n\nNote: other answers are possible.", "37"),
@@ -96,6 +93,22 @@ def local_grader(monkeypatch):
         ("<think>Perhaps \\boxed{43}? No.</think>\nThe answer is 37.", "37"),
         ("Perhaps \\boxed{43}? No.</think>\nI give up.", None),
         ("<think>The answer is \\boxed{43}, or", None),
+        ("A try gives \\boxed{14}. No, the answer is actually 15.", "15"),
+        ("\\boxed{14}\n#### 15", "15"),
+        ("<answer>14</answer> No: \\boxed{15}", "15"),
+        ("\\boxed{14}\n<answer>Bob</answer>", "Bob"),
+        ("\\boxed{\\text{Ann}}. No, the answer is Bob.", "Bob"),
+        ("\\boxed{\\text{Ann}}. This answer is based on the table.", "\\text{Ann}"),
+        ("\\boxed{14}. This answer is an integer.", "14"),
+        ("\\boxed{1.25}. The answer is rounded to 2 places.", "1.25"),
+        ("The answer is 14. No: \\boxed{15", None),
+        ("\\boxed{14}. No: \\boxed{15", None),
+        ("<answer>14\n15</answer>", "14 15"),
+        ("\\boxed{2}, \\boxed{2}, \\boxed{7}", "2, 2, 7"),
+        ("The answer is about after as so when", "about after as so when"),
+        ("Answer: The trip takes 3 minutes in all.", "3 minutes"),
+        ("The answer is **3** km east of here.", "3 km east"),
+        ("Tuesday: 13 - 2 = 11 pens. Answer: 11\nThat is all.", "11"),
         ("[THINK]\\boxed{43}[/THINK]Answer: 37", "37"),
     ],
 )
@@ -203,6 +216,15 @@ def test_a_solution_that_repeats_itself_is_read_a_bounded_number_of_times(monkey
     assert len(clauses) == 10
 
 
+@pytest.mark.parametrize(
+    "piece", ["\\boxed{", "\\boxed{1}, ", "answer is \\(:\n", "#### ", "* ", "\n", "<answer>", "$"]
+)
+def test_finding_an_answer_takes_time_in_proportion_to_the_text(piece):
+    start = time.process_time()
+    final_answer(piece * (200_000 // len(piece)))
+    assert time.process_time() - start < 2  # a square law would take minutes
+
+
 def test_a_pattern_looks_outside_the_thought_unless_it_names_the_tags():
     text = "<think>=> 43</think> so 37"
     assert final_answer(text, r"=> (\d+)") is None
@@ -216,7 +238,15 @@ def test_grouping_finds_equivalent_answers(local_grader):
         ["0.0000001", "1e-7"],
         ["0.0000003"],
         ["0", "0.0"],
-        ["25", r"25\%", "25 m"],
+        ["25", r"25\%", "25 percent"],
+        ["25 m"],
+        ["CADB", "C, A, D, B"],
+        ["ABCD"],
+        ["R - r"],
+        ["r - R"],
+        ["6:40"],
+        ["3:20"],
+        ["x^2 = 25"],
         ["(x+1)^2", "x^2+2x+1"],
         ["2x + y = 1", "y = 1 - 2x"],
         ["x > 3", "3 < x", r"(3, \infty)"],
@@ -267,7 +297,7 @@ def test_the_six_sets_have_the_right_gold_answers_and_each_equals_itself():
 
 
 @pytest.mark.parametrize(
-    ("name", "agreeing"), [("gsm8k*", 2632), ("math*", 392), ("olympiadbench*", 826)]
+    ("name", "agreeing"), [("gsm8k*", 2632), ("math*", 392), ("olympiadbench*", 827)]
 )
 def test_the_grader_agrees_with_the_stored_flags(name, agreeing):
     problems = list(read_problems(Source(f"{shared('best_of_n')}:{name}")))

@@ -45,6 +45,13 @@ def test_a_time_out_is_neither_right_nor_wrong_and_the_grader_goes_on():
         assert grader.is_same(r"2\sqrt{3}", r"\sqrt{12}") is True and grader.is_healthy()
 
 
+def test_numbers_words_and_lists_need_no_worker(grader):
+    assert grader.is_same("1/2", "x = 0.5 m") and grader.is_same("1, 2", "2 and 1")
+    assert grader.is_same("17", "18") is grader.is_same("fig plum", "plum fig") is False
+    assert grader.is_same("1", "1+" * 10**6) is False
+    assert grader.keys("1/2") & grader.keys("0.5") and not grader._workers
+
+
 def test_it_works_with_over_1024_files_open(grader):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))

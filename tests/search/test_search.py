@@ -9,7 +9,7 @@ from support import CASES, error_of, gprm, read_lines, shared, write_lines
 
 from gprm_jax import Candidate, InputError, Judge, Policy, best_of_n, guided_search
 from gprm_jax.generate.load import find_model
-from gprm_jax.grade.equivalence import reply
+from gprm_jax.grade.algebra import reply
 from gprm_jax.grade.grader import Grader
 from gprm_jax.judge.choice import JudgeChoice
 from gprm_jax.judge.judgment import StepJudgment
@@ -313,6 +313,7 @@ ASKED, SAID = {"role": "user", "content": "p"}, {"role": "assistant", "content":
         ({"prompt": [ASKED], "answer": 1, "completions": [[SAID]]}, {}),
         ({"messages": [ASKED, SAID], "answer": 1}, {}),
         ({"problem": "p", "solution": "So \\boxed{1}", "response": "a\n\nb"}, {}),
+        ({"problem": "p", "solution": "<answer> 1 </answer>", "response": "a\n\nb"}, {}),
         ({"problem": "p", "gt": 1, "info": {"solution": "c"}, "responses": ["a\n\nb"]}, {}),
         ({"problem": "p", "gt": 1, "work": ["a", "b"], "labels": [1, 0]}, {"steps": "work"}),
         (
@@ -392,6 +393,25 @@ def test_a_limit_and_shards_are_parts_of_the_whole_search(search_command, server
     assert search_command(*options, "--shard", "1/2")["out"].endswith("out-00001-of-00002.jsonl")
     assert (search_command(*options, "--limit", 2)["problems"], len(judge.bodies)) == (2, 3)
     assert (search_command(*options)["problems"], len(judge.bodies)) == (4, 4)
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_rows_that_other_rules_graded_are_graded_again_for_nothing(
+    search_command, servers, samples
+):
+    options = ["--model", servers[1].url, "--out", "out.jsonl"]
+    options += ["--policy", servers[0].url, "-n", 2] if samples else []
+    expected, rows = search_command(*options), read_lines("out.jsonl")
+    stale = read_lines("out.jsonl")
+    for row in stale:
+        del row["grading_rules"]
+        row["solutions"] = [
+            s | {"answer": "7", "correct": False, "group": 0} for s in row["solutions"]
+        ]
+    write_lines(as_path("out.jsonl"), stale)
+    servers[0].bodies, servers[1].bodies = [], []
+    assert search_command(*options) == expected and read_lines("out.jsonl") == rows
+    assert not servers[0].bodies + servers[1].bodies
 
 
 def test_an_endpoints_results_are_reused_only_in_a_named_file(search_command, servers):
