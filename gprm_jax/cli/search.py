@@ -210,8 +210,9 @@ def search(
     )
     result = job.run(problems, combine, as_path(out) if out else None, limit, part)
     options.finish(result, as_json, show_search)
+    again = "The same command" if out else f"The same command with --out {result.get('out')}"
     options.exit_if_any_failed(
-        result, "problems failed and are left out. The same command tries them again."
+        result, f"problems failed and are left out. {again} tries them again."
     )
 
 

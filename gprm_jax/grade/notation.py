@@ -26,6 +26,7 @@ _SYMBOLS = str.maketrans(
     | {"θ": r"\theta ", "α": r"\alpha ", "β": r"\beta ", "λ": r"\lambda ", "ω": r"\omega "}
     | {"²": "^2", "³": "^3", "−": "-", "–": "-", "…": "...", "，": ", ", "：": ":", "’": "'"}
 )
+_ONLY_WORDS = r"^(?=.*\w\w,? .*\w\w)((?:(?:[a-z]{2,}+|[ai])(?:,? |$))+)$"
 _ARGUMENT = r" ?(\{[^{}]*\}|\\[a-z]+|\w)"
 
 
@@ -78,9 +79,7 @@ _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\*\*": "",  # the stars that are no power are bold type
     r"(?<![\\A-Za-z])(?:Pi|PI)\b": "pi",
     # Among nothing but words, as in "cot log sin", these names are words too.
-    rf"^(?= ?[a-z]{{2,}}(?:,? [a-z]{{2,}})+ ?$)(.*)|(?<![\\A-Za-z])({_NAMES})(?![A-Za-z])": (
-        lambda match: match[1] or "\\" + match[2]
-    ),
+    rf"{_ONLY_WORDS}|(?<![\\A-Za-z])({_NAMES})(?![A-Za-z])": lambda name: name[1] or "\\" + name[2],
     r"\\sqrt ?(?:\(((?:[^()]|\([^()]*\))*)\)|(?<= )(\d+)|(\w))": r"\\sqrt{\1\2\3}",  # √12
     rf"(\\frac){_ARGUMENT}{_ARGUMENT}": _braced,
     r"\^ ?(-\d+)": r"^{\1}",

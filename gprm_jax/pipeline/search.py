@@ -27,8 +27,15 @@ from gprm_jax.search.candidates import Candidate
 from gprm_jax.search.guided import GuidedSettings, search_all
 from gprm_jax.search.policy import Policy, PolicySettings
 from gprm_jax.seeds import derive_seed
-from gprm_jax.storage.files import Path
-from gprm_jax.storage.outputs import WHOLE, Shard, default_output, meta_file, require_output_file
+from gprm_jax.storage.files import Path, remove
+from gprm_jax.storage.outputs import (
+    WHOLE,
+    Shard,
+    default_output,
+    meta_file,
+    require_output_file,
+    work_folder,
+)
 from gprm_jax.storage.results import Identity, Origin, Result, Results, origin_hash
 from gprm_jax.text.splitting import Splitting
 
@@ -131,14 +138,18 @@ class Search:
                 return about | accuracy.summarise((row for _, row in self._work(mine)), combine)
             origin = self._origin(every, out and shard.file(out))
             results = self._results = self._open_results(name, origin, out, shard)
-            rows = results.fill(
-                mine,
-                self._work,
-                _identity,
-                title="Searching",
-                is_sample=limit is not None,
-                fields=self._regraded,
-            )
+            with results.held():
+                if not results.local.exists():  # whoever removes the results wants new samples
+                    remove(self._replies)
+                is_sample, grades = limit is not None, self._grades
+                rows = results.fill(
+                    mine,
+                    self._work,
+                    _identity,
+                    title="Searching",
+                    is_sample=is_sample,
+                    fields=grades,
+                )
         return about | accuracy.summarise(rows, combine) | {"out": str(results.path)}
 
     def _open_results(self, name: str, origin: Origin, out: Path | None, shard: Shard) -> Results:
@@ -150,7 +161,7 @@ class Search:
         return Results(out, origin, shard)
 
     def _origin(self, problems: list[Problem], out: Path | None) -> Origin:
-        """Return everything that the results depend on, which a resumed search must match."""
+        """Return all that samples and judgments depend on, which a resumed search must match."""
         policy = self.policy and [
             self.policy,
             self.policy_settings.model_dump(),
@@ -159,9 +170,10 @@ class Search:
         return {
             "input": derive_seed([problem.content() for problem in problems]),
             "search": [self.n, self.guided],
-            "grading": asdict(self.grading),
             "judge": self.judge and self.judge.origin(out),
             "policy": policy,
+            "policy_context": self.policy
+            and self.policy.context_tokens(out and _policy_sizes(out)),
         }
 
     def _stored_candidates(self, problem: Problem) -> list[Candidate]:
@@ -173,6 +185,11 @@ class Search:
         models = [self.policy, self.judge and self.judge.model]
         return "interactive" if all(model and model.stored for model in models) else "file"
 
+    @property
+    def _replies(self) -> Path:
+        """The cache of the policy's samples, so that a judge's failure does not lose them."""
+        return work_folder(self._results.local) / "replies.jsonl"
+
     @cached_property
     def _judging(self) -> Judging:
         assert self.judge
@@ -181,8 +198,8 @@ class Search:
     @cached_property
     def _loaded_policy(self) -> Policy:
         assert self.policy
-        record = SizesRecord(meta_file(self._results.local), "policy")
-        generator = self.policy.open(self._purpose, record)
+        record = _policy_sizes(self._results.local)
+        generator = self.policy.open(self._purpose, record, self._replies)
         return Policy(generator, self.policy_settings, self.policy.added_tokens)
 
     def _work(self, problems: Iterable[Problem]) -> Iterator[tuple[Problem, Result]]:
@@ -246,48 +263,39 @@ class Search:
         return row | self._grades(problem, row)
 
     def _solution(self, candidate: Candidate) -> Result:
-        return {
-            "steps": candidate.steps,
-            "judgments": list(map(asdict, candidate.judgments)),
-            "answer": final_answer(candidate.written or candidate.text, self.grading.pattern),
-        }
+        solution = {"steps": candidate.steps, "judgments": list(map(asdict, candidate.judgments))}
+        return solution | ({"text": candidate.written or candidate.text} if self.policy else {})
 
-    def _grades(self, problem: Problem, row: Result) -> Result:
-        """Return a row's solutions with their grades, and with their groups for voting."""
-        stored = repeat(Sampled(())) if self.policy else problem.sampled
+    def _grades(self, problem: Problem | None, row: Result) -> Result:
+        """Return a row's answers, grades and groups, unless it has them all by the same rules."""
+        if not problem or "error" in row:
+            return {}
+        rules = {"rules": RULES, "regrade": self.grading.regrade, "pattern": self.grading.pattern}
+        every = [*row["solutions"], *filter(None, [row.get("guided")])]
+        if row.get("grading") == rules and all(each["correct"] is not None for each in every):
+            return {}
+        stored = repeat(None) if self.policy else problem.sampled
         solutions = list(map(partial(self._graded, problem), row["solutions"], stored))
         groups = accuracy.answer_groups(self._grader, [each["answer"] for each in solutions])
         solutions = [each | {"group": g} for each, g in zip(solutions, groups, strict=True)]
-        grades: Result = {"solutions": solutions, "grading_rules": RULES}
-        if "guided" in row:
-            grades["guided"] = self._graded(problem, row["guided"], Sampled(()))
-        return grades
+        guided = {"guided": self._graded(problem, row["guided"], None)} if "guided" in row else {}
+        return {"solutions": solutions, "grading": rules} | guided
 
-    def _graded(self, problem: Problem, solution: Result, stored: Sampled) -> Result:
-        """Return a solution with `correct`, which is None if grading timed out."""
-        answer, correct = solution["answer"], stored.is_right
+    def _graded(self, problem: Problem, solution: Result, stored: Sampled | None) -> Result:
+        """Return a solution with its answer and `correct`, which is None if grading timed out."""
+        stored = stored or Sampled(solution["steps"], text=solution.get("text"))
+        answer, correct = final_answer(stored.written, self.grading.pattern), stored.is_right
+        if self.policy and not (stored.text or solution.get("answer") or self.grading.pattern):
+            answer = None  # without the text, nothing shows whether the steps were only thought
         if correct is None or self.grading.regrade:
             correct = self._grader.is_same(problem.gold, answer) if answer else False
         elif stored.answer is not None:
             answer = stored.answer
         return solution | {"answer": answer, "correct": correct, "reward": stored.reward}
 
-    def _regraded(self, problem: Problem | None, row: Result) -> Result:
-        """Return new grades for a stored row that other rules graded, and otherwise nothing."""
-        if not problem or "error" in row or row.get("grading_rules") == RULES:
-            return {}
 
-        def read_again(solution: Result, stored: Sampled | None = None) -> Result:
-            # A policy's text is not kept, and its steps do not show what was only thought.
-            if not stored and (self.grading.pattern or not solution["answer"]):
-                return solution
-            text = stored.written if stored else "\n\n".join(solution["steps"])
-            return solution | {"answer": final_answer(text, self.grading.pattern)}
-
-        stored = repeat(None) if self.policy else problem.sampled
-        guided = {"guided": read_again(row["guided"])} if "guided" in row else {}
-        solutions = list(map(read_again, row["solutions"], stored))
-        return self._grades(problem, {"solutions": solutions} | guided)
+def _policy_sizes(results: Path) -> SizesRecord:
+    return SizesRecord(meta_file(results), "policy")
 
 
 def _identity(problem: Problem) -> Identity:

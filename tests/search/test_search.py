@@ -216,6 +216,10 @@ def test_a_local_policy_sits_beside_a_local_judge(tiny_folder, smoke_run, tmp_pa
     gprm("search", "guided", file, *options, "--out", tmp_path / "out")
     [row] = read_lines(tmp_path / "out")
     assert len(row["guided"]["judgments"]) == 2 and row["tokens"]["baseline_completion"] == 12
+    options[3] = 1024
+    assert "policy_context" in error_of(
+        "search", "guided", file, *options, "--out", tmp_path / "out"
+    )
 
 
 def test_stored_flags_are_used_unless_regrading_is_asked_for(tmp_path):
@@ -404,7 +408,7 @@ def test_rows_that_other_rules_graded_are_graded_again_for_nothing(
     expected, rows = search_command(*options), read_lines("out.jsonl")
     stale = read_lines("out.jsonl")
     for row in stale:
-        del row["grading_rules"]
+        del row["grading"]
         row["solutions"] = [
             s | {"answer": "7", "correct": False, "group": 0} for s in row["solutions"]
         ]
@@ -412,6 +416,33 @@ def test_rows_that_other_rules_graded_are_graded_again_for_nothing(
     servers[0].bodies, servers[1].bodies = [], []
     assert search_command(*options) == expected and read_lines("out.jsonl") == rows
     assert not servers[0].bodies + servers[1].bodies
+
+
+def test_other_grading_options_and_time_outs_need_no_new_samples(search_command, servers):
+    options = ["--policy", servers[0].url, "-n", 2, "--out", "out.jsonl"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Grader, "_is_same", lambda *_: None)
+        assert search_command(*options)["grading_time_outs"] == 8
+    assert search_command(*options, "--grading-seconds", 9)["pass@1"] == 50
+    assert search_command(*options, "--answer-pattern", r"work (\d)")["pass@1"] == 100
+    assert len(servers[0].bodies) == 4
+
+
+@pytest.mark.usefixtures("search_command")
+def test_samples_outlast_a_judges_failure_but_not_their_results(servers):
+    def flaky(body):
+        return (503, {}, {}) if down and "p3" in str(body) else scripted_teacher(body)
+
+    with serving(flaky) as judge:
+        command = ["search", "best-of-n", "in.jsonl", "--policy", servers[0].url]
+        command, down = [*command, "--model", judge.url, "-n", 2], True
+        said = " ".join(gprm(*command, status=1).stderr.split())
+        out, down = said.partition("with --out ")[2].split()[0], False
+        gprm(*command, "--out", out)
+        assert len(servers[0].bodies) == 4 and all("error" not in row for row in read_lines(out))
+        as_path(out).unlink()
+        gprm(*command, "--out", out)
+    assert len(servers[0].bodies) == 8
 
 
 def test_an_endpoints_results_are_reused_only_in_a_named_file(search_command, servers):
