@@ -10,6 +10,7 @@ from gprm_jax.grade.units import CHANGES_THE_VALUE, MEASURE
 from gprm_jax.text.thoughts import without_thought
 
 _LONGEST_STATEMENT = 1000  # characters
+_LONGEST_GOLD = 20_000  # characters; of a longer one, only the end is read
 _MOST_STATEMENTS = 10  # a model that is stuck may write "Answer:" thousands of times
 
 _ANNOUNCEMENT = re.compile(
@@ -71,7 +72,8 @@ _OPERATOR = re.compile(rf"[\\^=+]|{_SIGN}|(?<!\S)[-–*/](?!\S)")
 _QUALIFIER = re.compile(rf"\b(?:{CHANGES_THE_VALUE}|twice\b)|n't", re.IGNORECASE)
 _VALUE = re.compile(
     rf"""[\d\\^=+] | {_SIGN} | ^\(?[A-Za-z](?:[).,]|$)  # maths, a variable or a choice
-      | ^(?i:yes|no|none|true|false|zero|impossible|undefined|infinit\w+)\b""",
+      | ^(?i:yes|no|none|true|false|zero|impossible|undefined|infinit\w+)\b
+      | ^(?i:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|twenty)$""",
     re.VERBOSE,
 )
 
@@ -103,9 +105,11 @@ def final_answer(solution: str, pattern: str | None = None) -> str | None:
 
 def gold_answer(gold: str) -> str:
     """Return the answer that a gold declares, as a solution would, or else the gold itself."""
+    ending = gold[-_LONGEST_GOLD:]
     # A gold such as "A: 3, B: 4" is no worked solution.
-    is_wrapped = re.search(r"(?i)answer|box|think|答案|####|\nA:", gold)
-    return (is_wrapped and (final_answer(gold) or without_thought(gold).strip())) or gold
+    if not re.search(r"(?i:answer)|\\f?box|</think>|答案|####|\nA:", ending):
+        return gold
+    return final_answer(ending) or without_thought(ending).strip() or gold
 
 
 def _statements(text: str, start: int) -> Iterator[tuple[str, str]]:

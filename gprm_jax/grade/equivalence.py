@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 from gprm_jax.grade.kinds import (
     ABOUT,
@@ -82,7 +82,10 @@ class Equivalence:
             case Several(), Several():
                 return self._same_items(gold, answer)
             case _, Several("", forms):  # one value in several forms, as in "1/2, or 0.5"
-                return len(set(forms)) == len(forms) and all(self._same(gold, f) for f in forms)
+                are_forms = len(set(forms)) == len(forms) and not _names(forms)
+                return are_forms and all(self._same(gold, form) for form in forms)
+            case Value(), Solved(name, Value("0")) if re.search(r"\( [a-z] \)|frac", name):
+                return False  # f(x) = 0 is how a problem is set
             case Relation(), Relation() if self._same_relation(gold, answer):
                 return True
             case Relation(), Solved(name, Value(text)):
@@ -138,8 +141,9 @@ class Equivalence:
         value, rounded = self._value(exact), _number(decimal)
         if value is None or rounded is None or value != self._value(exact, 1):
             return False
-        half = 10.0 ** -len(decimal.partition(".")[2]) / 2
-        return abs(value - rounded) <= max(half, abs(rounded) / 10**15)  # a float has 15 digits
+        half = Fraction(1, 2 * 10 ** len(decimal.partition(".")[2]))
+        gap: Any = abs(value - rounded)
+        return gap <= max(half, abs(rounded) / 10**15)  # a float has 15 digits
 
     def _value(self, text: str, point: int = 0) -> Fraction | complex | None:
         number = _number(text)
@@ -150,7 +154,7 @@ class Equivalence:
         if len(gold.items) != len(answer.items):
             return False
         brackets = {gold.brackets, answer.brackets}
-        wanted, given = _names(gold), _names(answer)
+        wanted, given = _names(gold.items), _names(answer.items)
         if wanted and given and brackets <= {"", "()"}:
             return self._can_pair(gold.items, answer.items)
         if given != sorted(given) and all(len(name) == 1 for name in given):
@@ -266,9 +270,9 @@ def _terms(answer: Answer) -> tuple[tuple[str, ...], str]:
     return (answer.terms, answer.unit) if isinstance(answer, Colons) else ((), "")
 
 
-def _names(several: Several) -> list[str]:
+def _names(items: tuple[Answer, ...]) -> list[str]:
     """Return the items' names if they name different things, which x_1 and x_2 need not."""
-    names = [item.name for item in several.items if isinstance(item, Solved)]
+    names = [item.name for item in items if isinstance(item, Solved)]
     return names if len({name.partition(" _")[0] for name in names}) > 1 else []
 
 

@@ -77,8 +77,7 @@ class Grader(AbstractContextManager["Grader"]):
 
     def __init__(self, seconds: float = 5) -> None:
         self._seconds = seconds
-        self.is_same = lru_cache(maxsize=4096)(self._is_same)
-        self.keys = lru_cache(maxsize=4096)(self._keys)
+        self._decided = lru_cache(maxsize=8192)(self._decide)
         self._workers: set[_Worker] = set()
         self._begin()
         _GRADERS.add(self)
@@ -90,6 +89,17 @@ class Grader(AbstractContextManager["Grader"]):
         self._idle.clear()
         for worker in list(self._workers):
             self._stop(worker)
+
+    def is_same(self, gold: str, answer: str) -> bool | None:
+        """Return whether `answer` equals `gold`, or None if that was not decided in time."""
+        gold = gold_answer(gold)
+        if gold == answer or max(len(gold), len(answer)) > _LONGEST_ANSWER:
+            return gold == answer
+        return self._decided(gold, answer)
+
+    def keys(self, answer: str) -> frozenset[str]:
+        """Return texts of which equal answers share at least one, and others seldom any."""
+        return frozenset((len(answer) <= _LONGEST_ANSWER and self._decided(answer)) or [answer])
 
     def is_healthy(self) -> bool:
         """Return at once whether the last worker could be started. If not, another is tried."""
@@ -110,22 +120,12 @@ class Grader(AbstractContextManager["Grader"]):
         self._workers, self._idle, self._has_failed = set(), list[_Worker](), False
         self._turns, self._retrying = threading.Semaphore(_MOST_WORKERS), threading.Lock()
 
-    def _is_same(self, gold: str, answer: str) -> bool | None:
-        """Return whether `answer` equals `gold`, or None if that was not decided in time."""
-        gold = gold_answer(gold)
-        if gold == answer or (length := max(len(gold), len(answer))) > _LONGEST_ANSWER:
-            return gold == answer
+    def _decide(self, *texts: str) -> Any:
+        """Return the keys of one answer or compare two, in this process if no algebra is needed."""
         with suppress(_NeedsWorker, RecursionError):
-            if length <= _LONGEST_QUICK:
-                return _QUICK.is_same(gold, answer)
-        return self._ask(gold, answer)
-
-    def _keys(self, answer: str) -> frozenset[str]:
-        """Return texts of which equal answers share at least one, and others seldom any."""
-        with suppress(_NeedsWorker, RecursionError):
-            if len(answer) <= _LONGEST_QUICK:
-                return frozenset(_QUICK.keys(answer))
-        return frozenset((len(answer) <= _LONGEST_ANSWER and self._ask(answer)) or [answer])
+            if max(map(len, texts)) <= _LONGEST_QUICK:
+                return _QUICK.keys(*texts) if len(texts) == 1 else _QUICK.is_same(*texts)
+        return self._ask(*texts)
 
     def _ask(self, *texts: str) -> Any:
         """Return a worker's reply to `texts`, or None if it did not come in time.

@@ -92,7 +92,7 @@ _NO_MATHS = re.compile(
       | (?<![_^])[\d.]\ [\d.]  # numbers side by side
       | (?<![\\A-Za-z]) (?!(?<=[\d.])[eE]\d) [A-Za-z]+\d  # H2O, but not 4.5e33
       | \\(?:int|lim|partial) | \\frac\{d(?:\^.*)?\}\{d  # calculus that is still to be done
-      | !! | \\text | \\mbox | \\begin | [^\0-\x7f\u0370-\u03ff]""",
+      | !! | [\d)]' | \\text | \\mbox | \\begin | [^\0-\x7f\u0370-\u03ff]""",
     re.VERBOSE,
 )
 _BASE = re.compile(r"\d\)?_|^\d[\dA-Za-z]+_\{?[1-3]\d\}?$")

@@ -27,7 +27,7 @@ _SYMBOLS = str.maketrans(
     | {"²": "^2", "³": "^3", "−": "-", "–": "-", "…": "...", "，": ", ", "：": ":", "’": "'"}
 )
 _ONLY_WORDS = r"^(?=.*\w\w,? .*\w\w)((?:(?:[a-z]{2,}+|[ai])(?:,? |$))+)$"
-_ARGUMENT = r" ?(\{[^{}]*\}|\\[a-z]+|\w)"
+_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
 
 
 def _fraction(value: Fraction) -> str:
@@ -40,7 +40,8 @@ def _vulgar(character: re.Match[str]) -> str:
 
 def _mixed(number: re.Match[str]) -> str:
     whole, numerator, denominator = map(int, filter(None, number.groups()))
-    return _fraction(whole + Fraction(numerator, denominator))
+    is_proper = numerator < denominator
+    return _fraction(whole + Fraction(numerator, denominator)) if is_proper else number[0]
 
 
 def _repeating(decimal: re.Match[str]) -> str:
@@ -49,15 +50,12 @@ def _repeating(decimal: re.Match[str]) -> str:
     return _fraction(Fraction(f"0{fixed}") + Fraction(int(period), int("9" * len(period)) * place))
 
 
-def _braced(command: re.Match[str]) -> str:
-    return command[1] + "".join(f"{{{each.strip('{}')}}}" for each in command.groups()[1:])
-
-
 # Each pattern is replaced in turn.
 _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"^\$(?=[\d.][^$]*$)": r"\\$",  # a dollar sign that nothing closes is a currency
     r"\{,\}|,\\! ?": "",  # these commas can only stand between thousands
     r"(?<!\\)(?:\$|\\[()\[\]])|\\(?:left|right)\b\.?|\\!|\\displaystyle|\\[bB]igg?[lr]?\b": "",
+    r"(?<=\d) ?\\q?quad ?(?=\d)": ", ",
     r"(?<!\\)\\[,;: ]|\\q?quad\b|~(?!=)": " ",
     r"\s+": " ",
     r"\\leq?(?:slant)?(?![a-z])|<=|⩽": "≤",
@@ -81,7 +79,8 @@ _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     # Among nothing but words, as in "cot log sin", these names are words too.
     rf"{_ONLY_WORDS}|(?<![\\A-Za-z])({_NAMES})(?![A-Za-z])": lambda name: name[1] or "\\" + name[2],
     r"\\sqrt ?(?:\(((?:[^()]|\([^()]*\))*)\)|(?<= )(\d+)|(\w))": r"\\sqrt{\1\2\3}",  # √12
-    rf"(\\frac){_ARGUMENT}{_ARGUMENT}": _braced,
+    r"(\\frac|\\sqrt\[\d\]) ?(\\[a-z]+|\w)": r"\1{\2}",  # arguments without braces
+    rf"(\\frac ?{_GROUP}) ?(\\[a-z]+|\w)": r"\1{\2}",
     r"\^ ?(-\d+)": r"^{\1}",
     r"(?<![\d.])[1-9]\d{0,2}(?: \d{3}(?![\d/]))+": lambda number: number[0].replace(" ", ""),
     r"(?<![\w.^])(\d+)(?: (\d+)/([1-9]\d*)| ?\\frac\{(\d+)\}\{([1-9]\d*)\})(?![\d.^])": _mixed,

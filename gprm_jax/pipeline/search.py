@@ -32,6 +32,7 @@ from gprm_jax.storage.outputs import (
     WHOLE,
     Shard,
     default_output,
+    first_begun,
     meta_file,
     require_output_file,
     work_folder,
@@ -136,7 +137,7 @@ class Search:
             mine = list(shard.share(problems))
             if not (out or self.judge or self.policy):
                 return about | accuracy.summarise((row for _, row in self._work(mine)), combine)
-            origin = self._origin(every, out and shard.file(out))
+            origin = self._origin(every, out and first_begun(out, shard))
             results = self._results = self._open_results(name, origin, out, shard)
             with results.held():
                 if not results.local.exists():  # whoever removes the results wants new samples
@@ -288,6 +289,7 @@ class Search:
         if self.policy and not (stored.text or solution.get("answer") or self.grading.pattern):
             answer = None  # without the text, nothing shows whether the steps were only thought
         if correct is None or self.grading.regrade:
+            assert problem.gold is not None
             correct = self._grader.is_same(problem.gold, answer) if answer else False
         elif stored.answer is not None:
             answer = stored.answer

@@ -95,6 +95,7 @@ is_same = reply
         ("<think>The answer is \\boxed{43}, or", None),
         ("A try gives \\boxed{14}. No, the answer is actually 15.", "15"),
         ("\\boxed{14}\n#### 15", "15"),
+        ("\\boxed{14}. No, the answer is fifteen.", "fifteen"),
         ("<answer>14</answer> No: \\boxed{15}", "15"),
         ("\\boxed{14}\n<answer>Bob</answer>", "Bob"),
         ("\\boxed{\\text{Ann}}. No, the answer is Bob.", "Bob"),
@@ -225,6 +226,19 @@ def test_finding_an_answer_takes_time_in_proportion_to_the_text(piece):
     assert time.process_time() - start < 2  # a square law would take minutes
 
 
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "<answer>17</answer>",
+        "8 + 9.\nFinal answer: 17 pens",
+        "<think>18?</think> 17",
+        "\\boxed{17}",
+    ],
+)
+def test_a_gold_is_read_as_a_solution_would_be(local_grader, gold):
+    assert local_grader.is_same(gold, "17") and not local_grader.is_same(gold, "18")
+
+
 def test_a_pattern_looks_outside_the_thought_unless_it_names_the_tags():
     text = "<think>=> 43</think> so 37"
     assert final_answer(text, r"=> (\d+)") is None
@@ -265,13 +279,13 @@ def test_grouping_finds_equivalent_answers(local_grader):
 def test_different_answers_are_grouped_without_comparing_them(local_grader, form):
     answers = [form.replace("#", str(number)) for number in range(2, 10)]
     assert answer_groups(local_grader, answers * 2) == [*range(8)] * 2
-    assert local_grader.is_same.cache_info().misses == 0
+    assert local_grader._decided.cache_info().misses == 8  # one for the keys of each
 
 
 def test_80_answers_take_one_comparison_for_each_that_joins_a_group(local_grader):
     answers = [form for n in range(40) for form in (rf"\frac{{{2 * n + 1}}}{{2}}", f"{n}.5")]
     assert answer_groups(local_grader, answers) == [place - place % 2 for place in range(80)]
-    assert local_grader.is_same.cache_info().misses == 40
+    assert local_grader._decided.cache_info().misses == 80 + 40  # keys, and comparisons
 
 
 def test_the_six_sets_have_the_right_gold_answers_and_each_equals_itself():

@@ -42,7 +42,8 @@ def test_grading_and_search_give_each_case_its_verdict(tmp_path, name, verdicts)
     file, expected = CASES / "grading" / f"{name}.jsonl", [each == "T" for each in verdicts]
     gprm("data", "grade", file, "--out", graded := tmp_path / "graded.jsonl")
     assert [row["final_answer_correct"] for row in read_lines(graded)] == expected
-    gprm("search", "best-of-n", file, "--out", searched := tmp_path / "searched.jsonl")
+    searched = tmp_path / "searched.jsonl"
+    gprm("search", "best-of-n", file, "--group-by", "id", "--out", searched)
     assert [row["solutions"][0]["correct"] for row in read_lines(searched)] == expected
 
 

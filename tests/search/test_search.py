@@ -421,7 +421,7 @@ def test_rows_that_other_rules_graded_are_graded_again_for_nothing(
 def test_other_grading_options_and_time_outs_need_no_new_samples(search_command, servers):
     options = ["--policy", servers[0].url, "-n", 2, "--out", "out.jsonl"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Grader, "_is_same", lambda *_: None)
+        patch.setattr(Grader, "is_same", lambda *_: None)
         assert search_command(*options)["grading_time_outs"] == 8
     assert search_command(*options, "--grading-seconds", 9)["pass@1"] == 50
     assert search_command(*options, "--answer-pattern", r"work (\d)")["pass@1"] == 100
