@@ -1,7 +1,6 @@
 """Comparing answers under a time limit, in subprocesses because SymPy cannot be interrupted."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -9,9 +8,9 @@ import threading
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from typing import Any, NoReturn
-from weakref import WeakSet
 
 from gprm_jax.errors import GprmError
+from gprm_jax.forks import after_fork
 from gprm_jax.grade.answers import gold_answer
 from gprm_jax.grade.equivalence import Equivalence
 
@@ -80,7 +79,7 @@ class Grader(AbstractContextManager["Grader"]):
         self._decided = lru_cache(maxsize=8192)(self._decide)
         self._workers: set[_Worker] = set()
         self._begin()
-        _GRADERS.add(self)
+        after_fork(self, Grader._begin)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grader, (self._seconds,)
@@ -169,12 +168,3 @@ class Grader(AbstractContextManager["Grader"]):
     def _stop(self, worker: _Worker) -> None:
         self._workers.discard(worker)
         worker.stop()
-
-
-def _after_fork() -> None:
-    for grader in _GRADERS:
-        grader._begin()
-
-
-_GRADERS: WeakSet[Grader] = WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
