@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib import resources
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -62,6 +62,7 @@ class Protocol(Settings):
     """
 
     trained_on: ClassVar[Literal["step", "final answer"]] = "step"  # what a label must be about
+    thinks_by_default: ClassVar[bool] = False  # for a model that can, and that SFT does not teach
 
     kind: Kind = "stepwise"  # `stepwise`, `one-pass` or `critic`; a change resets the other keys
     template: str = default_template("prompt")  # the user message, as a sandboxed Jinja template
@@ -133,14 +134,14 @@ class Protocol(Settings):
         changed = self.changed(changes)
         is_new = "kind" in changes and (is_taught or changed.kind != self.kind)
         # SFT has no thoughts to teach, so a model that it trains does not think.
-        if is_new and changed.kind == "one-pass" and "thinking" not in changes:
+        if is_new and changed.thinks_by_default and "thinking" not in changes:
             return changed.changed({"thinking": can_think and not is_taught})
         return changed
 
     def for_a_teacher(self) -> "Protocol":
         """Return the protocol by which another model analyses single steps for this one."""
         keys = self.model_dump(exclude={"kind", "chat_template", "prefill"})
-        if not (self.chat_template and self.kind == "stepwise"):
+        if not (self.chat_template and self.trained_on == "step"):
             del keys["template"]
         return Protocol.parse(keys, "protocol")
 
@@ -276,9 +277,8 @@ class Protocol(Settings):
 
     def sft_examples(self, tokenizer: ChatTokenizer, trace: Trace) -> list[Example]:
         """Return the tokenised prompts and target answers that SFT makes of `trace`."""
-        examples = []
-        for step in steps_to_imitate(trace):
-            messages, answer = self._lesson(trace, step, tokenizer.added_tokens)
+        examples, steps = [], steps_to_imitate(trace)
+        for messages, answer in self._sft_texts(trace, steps, tokenizer.added_tokens):
             prompt = tokenizer.prompt_ids(messages, self.thinking)
             examples.append(Example(prompt, [*tokenizer.encode(answer), tokenizer.end_of_turn]))
         return examples
@@ -286,19 +286,17 @@ class Protocol(Settings):
     def tokenizer_texts(self, trace: Trace) -> list[str]:
         """Return the texts of the prompts and answers about `trace`, to train a tokenizer on."""
         texts = []
-        for messages, answer in self._lessons(trace):
+        for messages, answer in self._sft_texts(trace, range(len(trace.steps)), ()):
             texts += [*(message.content for message in messages), "user", "assistant", answer]
         return texts
 
-    def _lessons(self, trace: Trace) -> list[tuple[tuple[Message, ...], str]]:
-        return [self._lesson(trace, step, ()) for step in range(len(trace.steps))]
-
-    def _lesson(
-        self, trace: Trace, step: int, added_tokens: tuple[str, ...]
-    ) -> tuple[tuple[Message, ...], str]:
-        """Return the prompt about `step`, and the answer that the trace's label gives to it."""
-        answer = self.answer(trace.analyses[step] or "", bool(trace.labels[step]), added_tokens)
-        return self.messages(trace, step, trace.history, added_tokens), answer
+    def _sft_texts(
+        self, trace: Trace, steps: Sequence[int], added_tokens: tuple[str, ...]
+    ) -> Iterator[tuple[tuple[Message, ...], str]]:
+        """Yield the prompts about `steps`, each with the answer that the trace's labels give."""
+        for step in steps:
+            answer = self.answer(trace.analyses[step] or "", bool(trace.labels[step]), added_tokens)
+            yield self.messages(trace, step, trace.history, added_tokens), answer
 
     def answer(self, analysis: str, correct: bool, added_tokens: tuple[str, ...]) -> str:
         """Return the text to train on: the analysis, then the verdict."""

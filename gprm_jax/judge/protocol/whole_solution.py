@@ -1,6 +1,6 @@
 """The protocols whose one prompt and one answer are about a whole solution."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pydantic import PositiveInt
@@ -54,6 +54,8 @@ class WholeSolutionProtocol(Protocol):
 class OnePassProtocol(WholeSolutionProtocol):
     """A protocol whose answer has a verdict on every step, and then one on the final answer."""
 
+    thinks_by_default = True
+
     kind: Kind = "one-pass"
     template: str = default_template("one-pass")
 
@@ -88,8 +90,8 @@ class OnePassProtocol(WholeSolutionProtocol):
 
     def sft_examples(self, tokenizer: ChatTokenizer, trace: Trace) -> list[Example]:
         """Return the one example of `trace`, whose answer goes as far as the labels do."""
-        messages = self.messages(trace, 0, (), tokenizer.added_tokens)
-        if not (text := self.whole_answer(trace, tokenizer.added_tokens)):
+        [(messages, text)] = self._sft_texts(trace, (), tokenizer.added_tokens)
+        if not text:
             return []
         if opens_thought(tokenizer, self.judging_request(messages, seed=0)):
             text = f"\n{markers.END_THINK}\n\n{text}"
@@ -97,8 +99,10 @@ class OnePassProtocol(WholeSolutionProtocol):
         prompt = tokenizer.prompt_ids(messages, self.thinking)
         return [Example(prompt, tokenizer.encode(text) + ending)]
 
-    def _lessons(self, trace: Trace) -> list[tuple[tuple[Message, ...], str]]:
-        return [(self.messages(trace, 0, (), ()), self.whole_answer(trace, ()))]
+    def _sft_texts(
+        self, trace: Trace, steps: Sequence[int], added_tokens: tuple[str, ...]
+    ) -> Iterator[tuple[tuple[Message, ...], str]]:
+        yield self.messages(trace, 0, (), added_tokens), self.whole_answer(trace, added_tokens)
 
     def whole_answer(self, trace: Trace, added_tokens: tuple[str, ...]) -> str:
         """Return the text to train on: each step's analysis and verdict, then the last verdict.
