@@ -1,16 +1,21 @@
 """`JudgeChoice`, the one way to open a judge, which checks it before any weights are loaded."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+from gprm_jax.errors import InputError
+from gprm_jax.generate.endpoint.served import Served
 from gprm_jax.generate.engine.sizes import Purpose
-from gprm_jax.generate.generator import Cost, Generator
-from gprm_jax.generate.load import LocalModel, Model, SizesRecord, engine_settings, find_model
+from gprm_jax.generate.generator import CHARACTERS_PER_TOKEN, Cost, Generator
+from gprm_jax.generate.load import Model, SizesRecord, engine_settings, find_model
+from gprm_jax.generate.scalar import ScalarScorer
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.protocol.templates import read_changes
-from gprm_jax.judge.remote import RemoteJudging
-from gprm_jax.judge.scalar import ScalarJudging
+from gprm_jax.judge.remote import RemoteJudging, served_protocol
+from gprm_jax.judge.saved import saved_protocol
+from gprm_jax.judge.scalar import ScalarJudging, scalar_input
 from gprm_jax.judge.stepwise import Stepwise
 from gprm_jax.judge.whole_solution import Critic, OnePass
 from gprm_jax.model.io.stored import StoredModel
@@ -18,13 +23,16 @@ from gprm_jax.storage.files import Path, PathLike
 from gprm_jax.storage.outputs import lines_file, meta_file
 from gprm_jax.text.trace import Trace
 
-# A model that writes no text decides how it judges. For one that does, the protocol decides.
-_BY_OUTPUT: dict[str, type[Judging]] = {"scores": ScalarJudging, "judgments": RemoteJudging}
-_BY_PROTOCOL: dict[str, type[Judging]] = {
-    "stepwise": Stepwise,
-    "one-pass": OnePass,
-    "critic": Critic,
-}
+log = logging.getLogger(__name__)
+
+# A generator that writes no text decides how it judges. For one that does, the protocol decides.
+_BY_GENERATOR: dict[type, type[Judging]] = {ScalarScorer: ScalarJudging, Served: RemoteJudging}
+_BY_KIND: dict[str, type[Judging]] = {"stepwise": Stepwise, "one-pass": OnePass, "critic": Critic}
+
+_UNSAVED = (
+    "{} has no saved judging protocol, so the default prompt is used. "
+    "Its wording may differ from what the model was trained on."
+)
 
 # Where a job records its engine's sizes: beside a file of results, or in a record of its own.
 SizesPlace = Path | SizesRecord | None
@@ -50,11 +58,9 @@ class JudgeChoice:
         if not isinstance(model, Model):
             model = find_model(model, dtype, engine_settings(cache_tokens))
         if not isinstance(protocol, Protocol):
-            reader = _BY_OUTPUT.get(model.output, Judging)
-            protocol = reader.protocol_for(model, changes, warn_if_unsaved=protocol is None)
-            model.widen_context(protocol.least_context)
+            protocol = _protocol_of(model, changes, warn_if_unsaved=protocol is None)
+        model.widen_context(protocol.least_context)
         self.model, self.protocol, self.seed = model, protocol, seed
-        self.judging_class = _BY_OUTPUT.get(model.output) or _BY_PROTOCOL[protocol.kind]
 
     def origin(self, results: SizesPlace = None) -> dict[str, Any]:
         """Return all that judgments depend on besides the traces.
@@ -74,21 +80,47 @@ class JudgeChoice:
 
     def judging(self, purpose: Purpose, results: SizesPlace = None) -> Judging:
         """Open the model and return the judge, recording the engine's sizes with the `results`."""
-        generator = self.model.open(purpose, _record(results))
-        return self.judging_class(generator, self.protocol, self.seed)
+        return judging_for(self.model.open(purpose, _record(results)), self.protocol, self.seed)
 
     def first_prompt(self, trace: Trace) -> str:
         """Return the prompt for the first step of `trace`, in the chat template if known."""
-        return self.judging_class.first_prompt(self.model, self.protocol, trace)
+        if stored := self.model.stored:
+            return stored.tokenizer.decode(self._prompt_ids(stored, trace, 0))
+        return "\n\n".join(message.content for message in self.protocol.messages(trace, 0, [], ()))
 
     def estimate(self, trace: Trace, analysis_tokens: int) -> Cost:
-        """Return roughly what judging `trace` takes, if an analysis has `analysis_tokens`."""
-        return self.judging_class.estimate(self.model, self.protocol, trace, analysis_tokens)
+        """Return roughly what judging every step of `trace` takes.
+
+        A step's analysis is assumed to have `analysis_tokens`, or else as many as are allowed. Only
+        the middle step's prompt is measured, and stands for all steps.
+        """
+        protocol, steps = self.protocol, len(trace.steps)
+        if stored := self.model.stored:
+            prompt = len(self._prompt_ids(stored, trace, steps // 2))
+        else:
+            chat = protocol.messages(trace, steps // 2, [True] * steps, ())
+            prompt = round(sum(len(message.content) for message in chat) / CHARACTERS_PER_TOKEN)
+        if self.model.output == "scores":
+            return Cost(1, prompt, 0)
+        prompts, verdicts = protocol.count_work(steps)
+        answer = min(analysis_tokens * steps // prompts, protocol.max_new_tokens)
+        # Where the weights are at hand, here or in `gprm serve`, another call scores each verdict.
+        scored = protocol.samples * verdicts if self.model.has_hashed_weights else 0
+        read = prompts * prompt + scored * (prompt + answer)
+        return Cost(prompts + scored, read, prompts * protocol.samples * answer)
+
+    def _prompt_ids(self, model: StoredModel, trace: Trace, step: int) -> tuple[int, ...]:
+        """Return what a local model reads to judge `step`, after steps that were all correct."""
+        if model.config.scalar_head:
+            return scalar_input(model.config, model.tokenizer, trace)[0]
+        chat = self.protocol.messages(trace, step, [True] * step, model.tokenizer.added_tokens)
+        return model.tokenizer.prompt_ids(chat, self.protocol.thinking)
 
 
 def judging_for(generator: Generator, protocol: Protocol, seed: int = 0) -> Judging:
-    """Return the judge on a generator of text that is already open, such as a learner's."""
-    return _BY_PROTOCOL[protocol.kind](generator, protocol, seed)
+    """Return the judge on an open generator: that of a `Model`, or a learner's live engine."""
+    judging = _BY_GENERATOR.get(type(generator)) or _BY_KIND[protocol.kind]
+    return judging(generator, protocol, seed)
 
 
 def protocol_for(
@@ -97,13 +129,33 @@ def protocol_for(
     warn_if_unsaved: bool = True,
     is_taught: bool = False,
 ) -> Protocol:
-    """Return the protocol with which to train `model`, or with None a model made from scratch.
+    """Return the model's saved protocol, or else the default one, with `changes` applied.
 
-    `is_taught` says that SFT teaches the protocol, so that the model need not know it.
+    None is a model made from scratch. `is_taught` says that SFT teaches the protocol, so that the
+    model need not know it.
     """
     if not model:
         return Protocol().changed(changes)
-    return Judging.protocol_for(LocalModel(model), changes, warn_if_unsaved, is_taught)
+    saved = saved_protocol(model)
+    protocol = (saved or Protocol()).for_model(changes, model.tokenizer.can_think, is_taught)
+    if warn_if_unsaved and not (saved or is_taught or changes.keys() & {"template", "kind"}):
+        log.warning(_UNSAVED.format(model.short_name))
+    return protocol
+
+
+def _protocol_of(model: Model, changes: Mapping[str, Any], warn_if_unsaved: bool) -> Protocol:
+    """Return the protocol by which any kind of model judges, or refuse changes it cannot take."""
+    if model.output == "judgments":
+        return served_protocol(model, changes)
+    if model.output == "scores" and (unused := changes.keys() - {"threshold"}):
+        raise InputError(
+            f"{model.short_name} has a scalar head, so it takes a threshold but no {min(unused)}."
+        )
+    if model.stored:
+        return protocol_for(model.stored, changes, warn_if_unsaved and model.output == "text")
+    if warn_if_unsaved:
+        log.warning(_UNSAVED.format(model.short_name))
+    return Protocol().for_model(changes, can_think=True, is_taught=False)
 
 
 def _record(results: SizesPlace) -> SizesRecord | None:

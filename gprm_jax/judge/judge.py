@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Self
 
@@ -12,7 +12,6 @@ from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice, judging_for
 from gprm_jax.judge.completions import RewardSettings
 from gprm_jax.judge.health import Health
-from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.rewards import Scorer
@@ -33,14 +32,8 @@ class Judge:
     not part of the public interface.
     """
 
-    def __init__(
-        self,
-        generator: Generator,
-        protocol: Protocol,
-        seed: int = 0,
-        make_judging: Callable[[Generator, Protocol, int], Judging] = judging_for,
-    ) -> None:
-        self.judging = make_judging(generator, protocol, seed)
+    def __init__(self, generator: Generator, protocol: Protocol, seed: int = 0) -> None:
+        self.judging = judging_for(generator, protocol, seed)
         self._dispatcher = Dispatcher(generator)
         self._open_again: partial[Self] | None = None
 
@@ -68,7 +61,7 @@ class Judge:
         options: dict[str, Any] = {"protocol": protocol, "samples": samples, "seed": seed}
         options |= {"max_new_tokens": max_new_tokens, "dtype": dtype, "cache_tokens": cache_tokens}
         choice = JudgeChoice(model, **options)
-        judge = cls(choice.model.open("interactive"), choice.protocol, seed, choice.judging_class)
+        judge = cls(choice.model.open("interactive"), choice.protocol, seed)
         judge._open_again = partial(cls.from_pretrained, model, **options)
         return judge
 

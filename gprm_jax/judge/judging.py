@@ -1,6 +1,5 @@
 """`Judging`: what every kind of judge can do, as tasks that the rest of the package combines."""
 
-import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,18 +7,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from gprm_jax.errors import InputError
-from gprm_jax.generate.generator import CHARACTERS_PER_TOKEN, Cost, Generator, Request
-from gprm_jax.generate.load import Model
+from gprm_jax.generate.generator import Generator, Request
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol.protocol import Protocol
-from gprm_jax.judge.saved import saved_protocol
 from gprm_jax.judge.scoring import EndpointFailed, NoVerdict
 from gprm_jax.model.tokenizer import Message
 from gprm_jax.storage.results import Identity
 from gprm_jax.text.trace import Trace
-
-log = logging.getLogger(__name__)
 
 
 class Question(NamedTuple):
@@ -50,62 +45,12 @@ class Question(NamedTuple):
 
 
 class Judging(ABC):
-    """The implementation of `Judge`. `JudgeChoice` picks the subclass for a model.
-
-    The class methods answer what can be known before any weights are loaded.
-    """
+    """The implementation of `Judge`. `judging_for` picks the subclass for a generator."""
 
     saves_by_stopping = True  # whether judging fewer of a solution's steps costs less
 
     def __init__(self, generator: Generator, protocol: Protocol, seed: int = 0) -> None:
         self.generator, self.protocol, self.seed = generator, protocol, seed
-
-    @classmethod
-    def protocol_for(
-        cls,
-        model: Model,
-        changes: Mapping[str, Any],
-        warn_if_unsaved: bool,
-        is_taught: bool = False,
-    ) -> Protocol:
-        """Return the model's saved protocol, or else the default one, with `changes` applied."""
-        saved = saved_protocol(model.stored) if model.stored else None
-        can_think = not model.tokenizer or model.tokenizer.can_think
-        protocol = (saved or Protocol()).for_model(changes, can_think, is_taught)
-        if warn_if_unsaved and not (saved or is_taught or changes.keys() & {"template", "kind"}):
-            log.warning(
-                f"{model.short_name} has no saved judging protocol, so the default prompt is used. "
-                "Its wording may differ from what the model was trained on."
-            )
-        return protocol
-
-    @classmethod
-    def first_prompt(cls, model: Model, protocol: Protocol, trace: Trace) -> str:
-        """Return the prompt for the first step of `trace`, in the chat template if known."""
-        messages = protocol.messages(trace, 0, [], model.added_tokens)
-        if tokenizer := model.tokenizer:
-            return tokenizer.decode(tokenizer.prompt_ids(messages, protocol.thinking))
-        return "\n\n".join(message.content for message in messages)
-
-    @classmethod
-    def estimate(cls, model: Model, protocol: Protocol, trace: Trace, analysis_tokens: int) -> Cost:
-        """Return roughly what judging every step of `trace` takes.
-
-        A step's analysis is assumed to have `analysis_tokens`, or else as many as are allowed. Only
-        the middle step's prompt is measured, and stands for all steps.
-        """
-        steps = len(trace.steps)
-        chat = protocol.messages(trace, steps // 2, [True] * steps, model.added_tokens)
-        if model.tokenizer:
-            prompt = len(model.tokenizer.prompt_ids(chat, protocol.thinking))
-        else:
-            prompt = round(sum(len(message.content) for message in chat) / CHARACTERS_PER_TOKEN)
-        prompts, verdicts = protocol.count_work(steps)
-        answer = min(analysis_tokens * steps // prompts, protocol.max_new_tokens)
-        # Where the weights are at hand, a further call scores each verdict.
-        scored = protocol.samples * verdicts if model.has_hashed_weights else 0
-        read = prompts * prompt + scored * (prompt + answer)
-        return Cost(prompts + scored, read, prompts * protocol.samples * answer)
 
     def varied(self, domain: str | None, seed: int) -> Self:
         """Return a judge on the same generator, with another seed and, if given, another domain."""

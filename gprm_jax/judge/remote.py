@@ -17,25 +17,20 @@ from gprm_jax.judge.scoring import EndpointFailed, NoVerdict
 from gprm_jax.text.trace import Trace
 
 
+def served_protocol(model: Model, changes: Mapping[str, Any]) -> Protocol:
+    """Return the server's protocol with `changes`, which may change only its domain."""
+    served = Protocol.parse(model.about["protocol"], model.short_name)
+    protocol = served.changed(changes)
+    if protocol.changed({"domain": served.domain}) != served:
+        raise InputError(
+            f"The server of {model.short_name} judges with its own protocol, samples and "
+            "max_new_tokens. To change them, give them to `gprm serve`."
+        )
+    return protocol
+
+
 class RemoteJudging(Judging):
     """A judge whose every task is one call of a server's route."""
-
-    @classmethod
-    def protocol_for(
-        cls,
-        model: Model,
-        changes: Mapping[str, Any],
-        warn_if_unsaved: bool,
-        is_taught: bool = False,
-    ) -> Protocol:
-        served = Protocol.parse(model.about["protocol"], model.short_name)
-        protocol = served.changed(changes)
-        if protocol.changed({"domain": served.domain}) != served:
-            raise InputError(
-                f"The server of {model.short_name} judges with its own protocol, samples and "
-                "max_new_tokens. To change them, give them to `gprm serve`."
-            )
-        return protocol
 
     def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
         reply = yield from self._call("/judge", trace, stop_at_error=stop_at_error)

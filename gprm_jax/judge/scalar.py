@@ -1,19 +1,16 @@
 """Judging with a scalar PRM, whose input must be built exactly as it was in training."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import Any, cast
 
 from gprm_jax.errors import InputError
-from gprm_jax.generate.generator import Cost, Request, TooLong
-from gprm_jax.generate.load import Model
+from gprm_jax.generate.generator import Request, TooLong
 from gprm_jax.generate.scalar import ScalarScorer
 from gprm_jax.generate.tasks import Task
 from gprm_jax.judge.judging import Judging, Question
 from gprm_jax.judge.judgment import Judgment, StepJudgment
 from gprm_jax.judge.protocol.markers import without_tokens
-from gprm_jax.judge.protocol.protocol import Protocol
 from gprm_jax.judge.scoring import average
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.tokenizer import ChatTokenizer, Message
@@ -49,39 +46,11 @@ def scalar_input(
     return tuple(chain.from_iterable(parts)), tuple(end - 1 for end in ends)
 
 
-def _input_ids(model: Model, trace: Trace) -> tuple[int, ...]:
-    assert model.stored
-    return scalar_input(model.stored.config, model.stored.tokenizer, trace)[0]
-
-
 class ScalarJudging(Judging):
     """A judge that scores all steps in one forward pass, and gives no reasons."""
 
+    generator: ScalarScorer
     saves_by_stopping = False
-
-    @classmethod
-    def protocol_for(
-        cls,
-        model: Model,
-        changes: Mapping[str, Any],
-        warn_if_unsaved: bool,
-        is_taught: bool = False,
-    ) -> Protocol:
-        protocol = super().protocol_for(model, changes, warn_if_unsaved=False)
-        if unused := sorted(changes.keys() - {"threshold"}):
-            raise InputError(
-                f"{model.short_name} has a scalar head, so it takes a threshold but no {unused[0]}."
-            )
-        return protocol
-
-    @classmethod
-    def first_prompt(cls, model: Model, protocol: Protocol, trace: Trace) -> str:
-        assert model.tokenizer
-        return model.tokenizer.decode(_input_ids(model, trace))
-
-    @classmethod
-    def estimate(cls, model: Model, protocol: Protocol, trace: Trace, analysis_tokens: int) -> Cost:
-        return Cost(1, len(_input_ids(model, trace)), 0)
 
     def solution(self, trace: Trace, stop_at_error: bool = False) -> Task[Judgment]:
         ids, places = self._input(trace)
@@ -89,7 +58,7 @@ class ScalarJudging(Judging):
             error = TooLong(
                 f"Too long: the solution has {excess} tokens more than the model takes."
             )
-            error.fitting_steps = bisect_left(places, self._scorer.max_length)
+            error.fitting_steps = bisect_left(places, self.generator.max_length)
             raise error
         [[reply]] = yield [Request((), scored=(ids[: places[-1] + 1], places))]
         steps = tuple(map(self._step, reply.logprobs))
@@ -107,15 +76,11 @@ class ScalarJudging(Judging):
     def has_room(self, trace: Trace, spare_tokens: int) -> bool:
         return self._excess(self._input(trace)[1]) <= 0
 
-    @property
-    def _scorer(self) -> ScalarScorer:
-        return cast(ScalarScorer, self.generator)
-
     def _input(self, trace: Trace) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return scalar_input(self._scorer.config, self._scorer.tokenizer, trace)
+        return scalar_input(self.generator.config, self.generator.tokenizer, trace)
 
     def _excess(self, places: Sequence[int]) -> int:
-        return places[-1] + 1 - self._scorer.max_length
+        return places[-1] + 1 - self.generator.max_length
 
     def _step(self, log_odds: float) -> StepJudgment:
         p_correct, _ = average([log_odds])

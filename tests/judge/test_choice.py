@@ -104,6 +104,12 @@ def test_no_judge_opens_with_less_context_than_its_origin_names(long_model, leav
         choice.judging("file")
 
 
+def test_the_context_grows_for_long_answers_however_the_protocol_is_given(long_model):
+    keys = {"kind": "one-pass", "max_new_tokens": 20_000}
+    for protocol in (keys, Protocol(**keys)):
+        assert JudgeChoice(long_model, protocol).origin()["context_tokens"] == 40_000
+
+
 def test_a_served_judge_is_no_policy_and_must_identify_its_replies():
     about = {"model": "abc", "has_hashed_weights": True}
     with serving(str, get=lambda _: {"data": [{"id": "judge", "gprm": about}]}) as server:
