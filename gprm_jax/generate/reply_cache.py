@@ -38,17 +38,19 @@ class ReplyCache:
     def recall(self, request: Request) -> list[Completion]:
         """Return up to `request.n` stored completions of `request`.
 
-        A completion that was cut off is left out if the request allows more tokens than it was
-        given.
+        Only those are returned that the request itself could have given. Under a higher token limit
+        a completion may have run longer, and under a lower one it may have been cut off.
         """
         keys = (_key(request, name) for name in self._names)
         if (offset := next((self._offsets[k] for k in keys if k in self._offsets), None)) is None:
             return []
         stored = json.loads(*lines_at(self._path, [offset]))
+        if (raised_by := request.max_new_tokens - stored["max_new_tokens"]) < 0:
+            return []
         return [
             Completion(text, reason)
             for text, reason in stored["completions"]
-            if reason == "stop" or request.max_new_tokens <= stored["max_new_tokens"]
+            if reason == "stop" or not raised_by
         ][: request.n]
 
     def keep(self, request: Request, completions: list[Completion]) -> None:
