@@ -34,6 +34,9 @@ def is_remote(path: PathLike) -> bool:
 
 def as_path(path: PathLike) -> Path:
     """Return `path` as a gs:// or absolute local path, since Orbax takes no relative ones."""
+    # Where TensorFlow is installed, epath would take its bucket client in place of gcsfs. It
+    # decides once, when any path is first used, so this cannot wait for a gs:// one.
+    os.environ.setdefault("EPATH_USE_TF", "false")
     name = os.fspath(path)
     if not is_remote(name):
         if scheme := re.match(r"\w+://", name):  # the rest is not quoted, as it may hold a key
@@ -55,10 +58,6 @@ def _set_up_buckets() -> None:
     """Configure the libraries behind gs:// paths, in a process that turns out to use one."""
     # A cached listing hides what TensorStore and other hosts have written since.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    # Always use gcsfs: epath would take TensorFlow's client where that is installed. It has
-    # already made that choice if a local path was used.
-    os.environ.setdefault("EPATH_USE_TF", "false")
-    epath.gpath._is_tf_installed.cache_clear()
     # Use the plain JSON API. Buckets with a hierarchical namespace need gcsfs's gRPC instead.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 

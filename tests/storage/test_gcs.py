@@ -43,6 +43,12 @@ def test_unusable_paths_are_refused(path, message, monkeypatch):
         as_path(path)
 
 
+def test_gcsfs_is_chosen_with_the_first_path_even_if_that_is_local(tmp_path, monkeypatch):
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
+    as_path(tmp_path)
+    assert os.environ["EPATH_USE_TF"] == "false"
+
+
 @isolated
 def test_files_in_a_bucket(gcs, tmp_path):
     folder = as_path(f"{ROOT}/folder")
