@@ -71,22 +71,12 @@ def discard(checkpoint: Path) -> None:
     remove(checkpoint)
 
 
-def describe(checkpoint: Path) -> Groups:
-    """Return the dtype and checksum of each array in a checkpoint, without reading the arrays."""
-    return _read_marker(checkpoint)["arrays"]
+def read_marker(checkpoint: Path) -> dict[str, Any]:
+    """Return what a checkpoint says of itself, without reading its arrays.
 
-
-def weight_digests(checkpoint: Path) -> dict[str, int]:
-    """Return a hash of each weight array, by name, without reading the arrays."""
-    return _read_marker(checkpoint)["digests"]
-
-
-def score_of(checkpoint: Path) -> dict[str, float]:
-    """Return the validation score that a checkpoint was saved with."""
-    return _read_marker(checkpoint)["score"]
-
-
-def _read_marker(checkpoint: Path) -> dict[str, Any]:
+    `arrays` has each array's dtype and checksum by group, `digests` a hash of each weight, and
+    `score` the validation score, if it was saved with one.
+    """
     try:
         marker = read_json(checkpoint / MARKER)
     except InputError as error:
@@ -100,7 +90,7 @@ def restore(checkpoint: Path, wanted: Groups) -> Groups:
     `wanted` gives the shape, dtype and sharding of every array in the groups to read. If they span
     several hosts, all hosts call this, and each reads only its own shards.
     """
-    marker = _read_marker(checkpoint)
+    marker = read_marker(checkpoint)
     is_alone = all(array.sharding.is_fully_addressable for array in jax.tree.leaves(wanted))
     # Orbax would notice too, but the reads that it then abandons print tracebacks.
     find_missing = partial(_missing_part, checkpoint, marker, wanted)

@@ -110,7 +110,7 @@ class _Lease:
             names = (path.rpartition("/")[2] for path in self._bucket.ls(f"{self._folder}/.lease"))
             self._number = max((int(name) for name in names if name.isdigit()), default=0)
         if self._number:
-            self._outwait(self._path(self._number))
+            self._wait_for_release(self._path(self._number))
         self._number += 1
         self._expiry = time.monotonic() + LEASE_SECONDS
         path, token = self._path(self._number), uuid.uuid4().hex.encode()
@@ -128,7 +128,7 @@ class _Lease:
                 if self._superseded():
                     self._end_process(GprmError("another job has taken it over"))
                 token = uuid.uuid4().hex.encode()
-                self._bucket.pipe_file(self._path(self._number), token, timeout=self._patience())
+                self._bucket.pipe_file(self._path(self._number), token, timeout=self._timeout())
                 self._expiry = started + LEASE_SECONDS
             if time.monotonic() > self._expiry:
                 reason = f"its lease could not be renewed for {LEASE_SECONDS:g} s"
@@ -139,7 +139,7 @@ class _Lease:
         with suppress(Exception):  # at worst, the next job waits for the lease to expire
             self._bucket.pipe_file(self._path(self._number), _RELEASED, timeout=RENEW_SECONDS)
 
-    def _outwait(self, path: str) -> None:
+    def _wait_for_release(self, path: str) -> None:
         """Wait until the lease at `path` is released or expires. Raise if it is renewed."""
         first = now = self._bucket.cat_file(path)
         seconds = LEASE_SECONDS + 2 * RENEW_SECONDS
@@ -154,9 +154,9 @@ class _Lease:
                 raise _in_use(self._folder)
 
     def _superseded(self) -> bool:
-        return self._bucket.exists(self._path(self._number + 1), timeout=self._patience())
+        return self._bucket.exists(self._path(self._number + 1), timeout=self._timeout())
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """Return the timeout in seconds for one request: the time that the lease has left.
 
         There is a minimum, so that a process that was paused past the expiry still gets one try.

@@ -114,7 +114,9 @@ def train(
 def best_score(folder: Path) -> dict[str, Any] | None:
     """Return the `step`, `f1` and number of `solutions` of the weights in a stage's best folder."""
     steps = checkpoints.committed_steps(folder)
-    return {"step": steps[-1], **checkpoints.score_of(folder / str(steps[-1]))} if steps else None
+    if not steps:
+        return None
+    return {"step": steps[-1], **checkpoints.read_marker(folder / str(steps[-1]))["score"]}
 
 
 def _keep_if_best(learner: Learner, measured: Metrics, step: int, folder: Path) -> None:

@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from gprm_jax import hosts
 from gprm_jax.storage.files import Path, copy_folder, is_remote, remove, write_text
+from gprm_jax.storage.lines import parsed_lines
 from gprm_jax.storage.scratch import scratch_folder
 
 METRICS_FILE, ANALYSES_FILE = "metrics.jsonl", "analyses.jsonl"
@@ -95,9 +96,7 @@ class MetricsLog(ExitStack):
 
 
 def _read_rows(path: Path, last_step: int) -> list[LogEntry]:
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    rows = (json.loads(line) for line in lines if line.endswith("\n"))  # skips a truncated line
-    return [row for row in rows if row["step"] <= last_step]
+    return [line.row for line in parsed_lines(path) if line.row["step"] <= last_step]
 
 
 def _lines(rows: Sequence[LogEntry]) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 import jax
 import numpy as np
 
-from gprm_jax.errors import GprmError
+from gprm_jax.errors import GprmError, summarise
 from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.sizes import Attention
 from gprm_jax.model.decoder import matmul_precision
@@ -46,8 +46,7 @@ def kernel_fault(programs: EnginePrograms) -> str | None:
         try:
             found = _attend(replace(programs, uses_kernel=True), queries)
         except Exception as error:  # Pallas, Mosaic and XLA each raise kinds of their own
-            reason = str(error).strip().partition("\n")[0][:200]
-            return f"cannot {name} here ({type(error).__name__}: {reason})"
+            return f"cannot {name} here ({summarise(error)})"
         if not (gap := np.abs(found - expected).max()) <= _TOLERANCE:
             return f"differs from the XLA path by {gap:.2g} in {name}"
     return None

@@ -47,8 +47,7 @@ from gprm_jax.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
-_PAPERWORK = ("README.md", "LICENSE")
-_VOCABULARY = (
+_TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -58,11 +57,12 @@ _VOCABULARY = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-_BEHAVIOUR = ("config.json", "generation_config.json", *_VOCABULARY)  # these shape its outputs
+# The small files that shape a model's outputs.
+_HASHED_FILES = ("config.json", "generation_config.json", *_TOKENIZER_FILES)
 # The small files that are copied along with the weights.
-ASSETS = (*_BEHAVIOUR, *_PAPERWORK)
+ASSETS = (*_HASHED_FILES, "README.md", "LICENSE")
 # These are read by others, and fetched with the rest so that the model is whole when offline.
-_COMPANIONS = ("gprm_protocol.json", "gprm_threshold.json")
+_JUDGE_FILES = ("gprm_protocol.json", "gprm_threshold.json")
 _MOST_ADAPTERS = 8  # the longest chain of PEFT adapters, each the base of the next
 
 
@@ -84,7 +84,7 @@ class StoredModel:
             self._hub = HubModel(self.name, ("config.json", ADAPTER_CONFIG))
         else:
             raise InputError(f"The model {self.name} does not exist.")
-        small_files = (*ASSETS, *_COMPANIONS, ADAPTER_CONFIG, MODEL_MARKER)
+        small_files = (*ASSETS, *_JUDGE_FILES, ADAPTER_CONFIG, MODEL_MARKER)
         self.folder = self._own_folder = self._fetch(small_files)
         self.peft_base = self._open_peft_base(adapters_above) if self._is_peft() else None
         if self.peft_base:
@@ -142,8 +142,7 @@ class StoredModel:
 
     def assets(self) -> dict[str, bytes]:
         """Return the contents of the model's small files, such as its config and tokenizer."""
-        present = (name for name in ASSETS if (self.folder / name).exists())
-        return {name: (self.folder / name).read_bytes() for name in present}
+        return _assets_in(self.folder)
 
     def own_file(self, name: str) -> Path | None:
         """Return the file `name` in the model's own folder or repository, if it has one."""
@@ -169,7 +168,7 @@ class StoredModel:
     def fingerprint(self) -> str:
         """Return a hash of the config, the tokenizer and every weight, wherever they are stored."""
         files = self.assets()
-        parts = [_hash(name.encode(), files[name]) for name in _BEHAVIOUR if name in files]
+        parts = [_hash(name.encode(), files[name]) for name in _HASHED_FILES if name in files]
         below = [self._base.weights_fingerprint] if self.lora else []
         return _hash(json.dumps([parts, self.weights_fingerprint, below]).encode())
 
@@ -177,9 +176,9 @@ class StoredModel:
     def weights_fingerprint(self) -> str:
         """A hash of every byte of the weights, without the config and the tokenizer."""
         if self.checkpoint:
-            arrays = checkpoints.describe(self.checkpoint)["weights"]
+            marker = checkpoints.read_marker(self.checkpoint)
             adaptation = [self.notes["lora"], self.notes["base"]["weights"]] if self.lora else None
-            digests = [checkpoints.weight_digests(self.checkpoint), adaptation]
+            arrays, digests = marker["arrays"]["weights"], [marker["digests"], adaptation]
             return _hash(json.dumps(arrays).encode(), json.dumps(digests).encode())
         parts: list[Any] = cached_digests(self.weight_files, lambda: self._weights_folder)
         if self.peft_base:
@@ -211,7 +210,7 @@ class StoredModel:
         """Return what the Orbax checkpoint itself holds: all the weights, or only an adapter."""
         assert self.checkpoint
         config = self.config.with_lora(self.lora)
-        stored = checkpoints.describe(self.checkpoint)["weights"]
+        stored = checkpoints.read_marker(self.checkpoint)["arrays"]["weights"]
         if config.scalar_head:
             config = config.model_copy(update={"has_unused_head": HEAD in stored})
         specs = adapter_specs(config) if config.lora else weight_specs(config)
@@ -324,14 +323,18 @@ def _hash(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
+def _assets_in(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in ASSETS if (folder / name).exists()}
+
+
 def _combined_assets(adapter: Path, base: StoredModel) -> Path:
     """Make a folder of a PEFT adapter's small files, taking any that it lacks from its base."""
     theirs = base.assets()
     if has_tokenizer(adapter):  # two tokenizers' files must not be mixed
-        theirs = {name: content for name, content in theirs.items() if name not in _VOCABULARY}
-    own = {name: (adapter / name).read_bytes() for name in ASSETS if (adapter / name).exists()}
+        theirs = {name: content for name, content in theirs.items() if name not in _TOKENIZER_FILES}
+    files = theirs | _assets_in(adapter) | {"config.json": theirs["config.json"]}
     folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
-    for name, content in (theirs | own | {"config.json": theirs["config.json"]}).items():
+    for name, content in files.items():
         if name != "README.md":  # neither model card describes the merged model
             (folder / name).write_bytes(content)
     return folder

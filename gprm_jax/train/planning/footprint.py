@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -194,12 +193,11 @@ def scratch_bytes(lowered: Any) -> tuple[int, bool]:
 
 
 def _lower(mesh: Mesh, program: Any, *arguments: Any) -> Callable[[], Any]:
-    return partial(_lower_now, mesh, program, arguments)
+    def lower() -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return _lowered(program.trace(*arguments), mesh)
 
-
-def _lower_now(mesh: Mesh, program: Any, arguments: tuple[Any, ...]) -> Any:
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return _lowered(program.trace(*arguments), mesh)
+    return lower
 
 
 def _lowered(traced: Any, mesh: Mesh) -> Any:
