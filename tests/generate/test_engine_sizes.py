@@ -56,7 +56,7 @@ def test_what_the_user_sets_stands(choose, tiny_folder, monkeypatch):
     with pytest.raises(InputError, match=r"one of \[1, 2, 4, 8\]"):
         choose("file", 32, tensor=3)
     monkeypatch.setenv("GPRM_ENGINE_SLOTS", "3")
-    assert JudgeChoice(tiny_folder, cache_tokens=64).judging("file").generator.sizes.slots == 3
+    assert JudgeChoice(tiny_folder, cache_tokens=64).model.open("file").sizes.slots == 3
     monkeypatch.setenv("GPRM_ENGINE_ATTENTION", "kernel")
     with pytest.raises(GprmError, match="kernel cannot decode here"):
         Judge.from_pretrained(tiny_folder)
