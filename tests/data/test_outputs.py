@@ -216,3 +216,9 @@ def test_an_output_in_a_bucket_keeps_its_replies_there(gcs, tmp_path):
         assert [json.loads(line)["id"] for line in gcs.read("out.jsonl").splitlines()] == ["0", "1"]
         write_lines(file, labelled(1))
         assert "another input" in error_of("data", *command)
+
+
+def test_an_answer_pattern_that_is_no_regular_expression_is_refused(file, out):
+    for command in (["data", "grade"], ["search", "best-of-n"]):
+        error = error_of(*command, file, "--out", out, "--answer-pattern", "(")
+        assert "--answer-pattern is not a regular expression" in error and not out.exists()
