@@ -1,7 +1,6 @@
 """`gprm search`: sampling, judging and grading solutions to files of problems, batch by batch."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,12 +51,6 @@ class Grading:
     regrade: bool = False  # whether to ignore the right/wrong flags stored with the solutions
     seconds: float = 5  # the time limit for one comparison
     pattern: str | None = None  # a regular expression whose last match is the answer
-
-    def __post_init__(self) -> None:
-        try:
-            re.compile(self.pattern or "")
-        except re.error as error:
-            raise InputError(f"--answer-pattern is no regular expression: {error}.") from None
 
 
 def problems_to_search(

@@ -108,7 +108,7 @@ class Run:
         check_held_out(setup)
         with ExitStack() as opened:
             wandb = self._open_wandb(opened)
-            trackers = [*self.trackers, *filter(None, [wandb])]
+            trackers: Sequence[Tracker] = [*self.trackers, wandb] if wandb else self.trackers
             models = self._train(Training(setup, self.profile, trackers, self.reward), only, report)
             *_, last = models.values()
             report["outputs"] = {"run": str(setup.path), "model": str(last.checkpoint)}
