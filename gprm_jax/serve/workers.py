@@ -7,6 +7,7 @@ stopped when its caller leaves.
 import asyncio
 import logging
 import multiprocessing
+import os
 import signal
 import threading
 from bisect import bisect_left
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 # One process takes the bodies up to each of these sizes in bytes, and one more all larger ones. A
 # body therefore waits only for bodies of about its own size.
 SIZES = (2**13, 2**17, 2**21)
+_NICENESS = (0, 0, 5, 10)  # of each process, so that large bodies take little CPU from the engine
 _GLANCE = 0.05  # a process is stopped within this many seconds after its caller has left
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -40,7 +42,7 @@ class Workers:
     """Processes that each have a copy of `target`, and are started when they are needed."""
 
     def __init__(self, target: object) -> None:
-        self._lanes = [_Lane(target) for _ in range(len(SIZES) + 1)]
+        self._lanes = [_Lane(target, niceness) for niceness in _NICENESS]
 
     @property
     def failure(self) -> Exception | None:
@@ -71,10 +73,10 @@ class Workers:
 class _Lane:
     """One process, and the thread that hands it calls in order."""
 
-    def __init__(self, target: object) -> None:
+    def __init__(self, target: object, niceness: int) -> None:
         self.thread = ThreadPoolExecutor(1, "gprm-reading")
         self.failure: Exception | None = None
-        self._target = target
+        self._arguments = target, niceness
         self._started: tuple[BaseProcess, Connection] | None = None
 
     def start(self) -> tuple[BaseProcess, Connection]:
@@ -83,7 +85,7 @@ class _Lane:
             try:
                 ours, theirs = _CONTEXT.Pipe()
                 with theirs:
-                    process = _CONTEXT.Process(target=_work, args=(theirs, self._target))
+                    process = _CONTEXT.Process(target=_work, args=(theirs, *self._arguments))
                     process.daemon = True
                     process.start()
                 ours.recv()
@@ -114,8 +116,9 @@ class _Lane:
         raise GprmError("The request could not be read. It may need too much memory.")
 
 
-def _work(connection: Connection, target: object) -> None:
+def _work(connection: Connection, target: object, niceness: int) -> None:
     """Answer calls until the server has gone."""
+    os.nice(niceness)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C lets the requests in hand finish
     with suppress(OSError, EOFError):
         connection.send("ready")
