@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -18,6 +19,8 @@ _PROMPT_KEYS = ("prompt", "question", "problem")  # where verl's `extra_info` ma
 _VERL_ADDS = ("reward_router_address", "reward_model_tokenizer")  # for its own reward models
 _opening = threading.Lock()
 _verl_rewards: dict[str, "Reward"] = {}
+# A thread of the parent may have been opening a judge, and would never release the child's lock.
+os.register_at_fork(after_in_child=lambda: globals().update(_opening=threading.Lock()))
 
 
 class Reward:

@@ -72,3 +72,21 @@ def test_a_child_does_not_wait_for_the_threads_that_were_busy_in_its_parent(monk
         finally:
             release.set()
         assert held.result() is None
+
+
+def test_a_child_opens_the_judge_that_its_parent_was_still_opening():
+    asked, release = [], threading.Event()
+
+    def models(path):
+        asked.append(path)
+        return (len(asked) > 1 or release.wait()) and {"data": [{"id": "judge"}]}
+
+    with serving(verdict, get=models) as endpoint, ThreadPoolExecutor() as pool:
+        reward = Reward(endpoint.url, protocol="paper")
+        held = pool.submit(reward, ["p"], ["Oops. Answer: 1"])
+        try:
+            wait_until(lambda: asked)
+            assert in_children(lambda _: reward(["p"], ["Answer: 1"]), 1) == [[1]]
+        finally:
+            release.set()
+        assert held.result() == [0]

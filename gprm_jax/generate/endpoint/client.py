@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -60,11 +59,12 @@ class Address:
             if value := os.environ.get(variable):
                 self.headers[header] = value
         self.settings = EndpointSettings.from_environment("GPRM_ENDPOINT_")
+        # Nothing here is a `cached_property`, whose lock a fork may inherit locked in Python 3.11.
+        self._listed: Json | None = None
         self._begin()
         after_fork(self, Address._begin)
 
     def _begin(self) -> None:
-        # This is no `cached_property`, whose lock a fork may inherit locked before Python 3.12.
         self._opened: httpx.Client | None = None
         self._opening = threading.Lock()
 
@@ -81,7 +81,7 @@ class Address:
             )
             return self._opened
 
-    @cached_property
+    @property
     def short_name(self) -> str:
         """The model's name on the server, which is asked for it if the address names no model."""
         return self._named_model or str(self._only_model["id"])
@@ -91,8 +91,12 @@ class Address:
         """What the server says about its judge if it is `gprm serve`, and otherwise None."""
         return None if self._named_model else self._only_model.get("gprm")
 
-    @cached_property
+    @property
     def _only_model(self) -> Json:
+        self._listed = self._listed or self._ask_for_only_model()
+        return self._listed
+
+    def _ask_for_only_model(self) -> Json:
         try:
             listed = self._client.get("/models").raise_for_status().json()
             names = [str(model["id"]) for model in listed["data"]]
