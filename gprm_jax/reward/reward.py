@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from gprm_jax.errors import InputError
+from gprm_jax.forks import after_fork
 from gprm_jax.judge.completions import RewardSettings
 from gprm_jax.judge.judge import Judge
 from gprm_jax.judge.rewards import Scored, Scorer
@@ -17,7 +18,6 @@ from gprm_jax.text.chat import Chat
 
 _PROMPT_KEYS = ("prompt", "question", "problem")  # where verl's `extra_info` may hold the prompt
 _VERL_ADDS = ("reward_router_address", "reward_model_tokenizer")  # for its own reward models
-_opening = threading.Lock()
 _verl_rewards: dict[str, "Reward"] = {}
 # A thread of the parent may have been opening a judge, and would never release the child's lock.
 os.register_at_fork(after_in_child=lambda: globals().update(_opening=threading.Lock()))
@@ -68,9 +68,19 @@ class Reward:
         self._model, self._judge_options = model, judge_options
         self._opened: tuple[Judge, Scorer] | None = None
         self.__name__ = "gprm_reward"  # trainers log a reward under its function's name
+        self._make_lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": None}
+        return vars(self) | {"_opened": None, "_opening": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_lock()
+
+    def _make_lock(self) -> None:
+        """Make the lock, as a forked process must too: a thread that holds it is not forked."""
+        self._opening = threading.Lock()
+        after_fork(self, Reward._make_lock)
 
     def __call__(
         self,
@@ -103,7 +113,7 @@ class Reward:
         return scorer.batch(judge.judging, prompts, completions, columns)
 
     def _open(self) -> tuple[Judge, Scorer]:
-        with _opening:
+        with self._opening:
             if not self._opened:
                 model = self._model
                 if not isinstance(model, Judge):

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import multiprocessing
 import os
 import pickle
 import re
@@ -129,6 +130,16 @@ def test_it_pickles_before_and_after_use_and_so_does_a_judges_own():
         for each in (reward, reward, Reward(judge), judge.reward):
             assert pickle.loads(pickle.dumps(each))(["q"], [RIGHT]) == each(["q"], [RIGHT]) == [1]
         assert endpoint.bodies[0]["n"] == 2 and reward.__name__
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_process_that_is_forked_while_the_judge_opens_does_not_wait_for_it(judge):
+    reward = Reward(judge)
+    child = multiprocessing.get_context("fork").Process(target=reward, args=([], []), daemon=True)
+    with reward._opening:
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_an_endpoints_context_is_found_by_trial_and_its_failure_is_an_error(impatient):
