@@ -24,8 +24,7 @@ if grep -qE ' (running|installing)$' <<<"$states"; then
 fi
 make_scratch
 write_settings "$scratch/settings"
-# With worker.sh, since one from an older set-up would not read the settings.
-send "$scratch/settings" "$here/worker.sh" ||
+send "$scratch/settings" ||
   fail "Could not copy the settings to every worker. Has setup.sh run?"
 on_workers start "$job_key" "$(date +%s)-$$" "${job[@]}" --distributed ||
   fail "Could not start on every worker. See status.sh."

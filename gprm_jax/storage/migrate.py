@@ -134,6 +134,11 @@ def upgrade_results(lines: Path, origin: Mapping[str, Any], resolved: Json, stam
         notes = {"engines": before.get("engines", {})}
         if all(agreement.values()):
             notes[_UNSTAMPED] = file_digest(lines)
+            if not _has_hashed_weights(origin):
+                log.warning(
+                    f"{lines.name} names its endpoint's model but no address, and is taken to be "
+                    "this endpoint's. If it is another's, remove it."
+                )
         write_versioned(meta, notes | {"origin": resolved})
     # The metadata goes first, as it does into a bucket, and says which lines are still to follow.
     notes = read_versioned(meta) if meta.exists() and lines.exists() else {}

@@ -225,9 +225,9 @@ class Results:
         """Replace the file with `rows`, for work whose results are not one for each item.
 
         `report` is given their number. It raises to leave the file as it was, or returns what is
-        recorded beside it and returned. With a lower `limit` on the input's rows than the file was
-        made with, no row is taken from it, unless it is held with `overwrite`: it stays if it was
-        made with the same `settings`, and is refused otherwise.
+        recorded beside it and returned. Without `overwrite`, no row is taken from a file that was
+        made with a higher `limit` on the input's rows, or with unknown `settings`: it stays if its
+        settings are the same, and is refused otherwise.
         """
         with self.held():
             self._refuse_other_shards()
@@ -236,11 +236,11 @@ class Results:
             meta, made_with = self._meta(), {"limit": limit, "settings": origin_hash(settings)}
             old = set(map(hash, all_lines(self.local)))
             is_sample = limit and limit < (meta.get("limit") or math.inf)
-            if is_sample and not (self._overwrite or old <= new):
+            if (is_sample or "settings" not in meta) and not (self._overwrite or old <= new):
                 if not (new <= old and meta.get("settings") == made_with["settings"]):
                     raise InputError(
-                        f"{self.path} was made from more than --limit {limit} rows, and would "
-                        f"lose some. {self._remedy()}"
+                        f"{self.path} was made from more rows or in another way, and would lose "
+                        f"some. {self._remedy()}"
                     )
                 log.info(f"{self.path} already holds these rows and more, and stays as it is.")
                 return recorded

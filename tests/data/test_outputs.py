@@ -72,14 +72,15 @@ def test_another_commands_output_is_refused_before_any_call(file, out, teacher):
     assert "another command" in error and not teacher.bodies
 
 
-def test_what_the_first_release_synthesized_is_not_replaced_unasked(file, out, teacher):
+def test_an_output_that_knows_its_input_only_by_name_loses_no_row_unasked(file, out, teacher):
     digests = [file_digest(as_path(write_lines(out, [{}])))]
     meta = {"format_version": 1, "command": "synthesize", "input": str(file), "digests": digests}
     command = ["synthesize", file, "--teacher", teacher.url, "--out", out]
     write_lines(f"{out}.meta.json", [meta])
     assert "--overwrite" in error_of("data", *command)
     write_lines(f"{out}.meta.json", [meta | {"method": "twins"}])
-    assert data(*command)["rows_out"] == 12
+    assert "would lose" in error_of("data", *command) and read_lines(out) == [{}]
+    assert data(*command, "--overwrite")["rows_out"] == 12
 
 
 def test_a_trial_grows_into_the_whole_which_no_later_trial_shrinks(file, out, teacher):

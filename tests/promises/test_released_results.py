@@ -75,7 +75,7 @@ def test_no_reply_of_a_teacher_is_paid_for_again(server):
     theirs = read_lines("data/twins.jsonl")
     # The input has only part of that data set's signature, so it is not named as the source.
     assert {row.pop("source") for row in theirs} == {"OpenMathInstruct-2"}
-    gprm(*COMMANDS["solutions"].split(), server.url)
+    gprm(*COMMANDS["solutions"].split(), server.url, "--overwrite")
     assert read_lines("data/twins.jsonl") == theirs and not server.bodies
 
 

@@ -356,9 +356,6 @@ def test_settings_reach_the_trainer_unchanged_on_a_new_slice_too(cloud):
 
 def test_each_launch_brings_its_own_settings(cloud):
     cloud.prepare()
-    for home in cloud.homes:  # as an older set-up leaves it
-        script = home / ".gprm-tpu/worker.sh"
-        script.write_text(script.read_text().replace(". ./settings", "true"))
     named = ["--env=A=1", "--env=HF_TOKEN"]
     first = cloud.launch(*named, *JOB, GPRM_HANG_TIMEOUT="60", HF_TOKEN="new_s3cret")
     assert [first["A"], first["GPRM_HANG_TIMEOUT"], first["HF_TOKEN"]] == ["1", "60", "new_s3cret"]
