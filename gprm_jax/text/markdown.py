@@ -33,10 +33,11 @@ _PROSE = re.compile(r"(?m)\b(?:[^\W\d_]{2,}+,? ){2}[^\W\d_]{2}|^(?!.*[=&\\^+]).*
 _FORMULA = re.compile(r"(?m)\$\$(?:[^\s$,.][^$\n]*+| [^$\n=]*+=[^$\n]*+)(?<!\w\w )\$\$[ .,]*+$")
 # This matches a row of a table, and captures its first two cells.
 _TWO_CELLS = re.compile(r"(?m)^([ \t]*+\|?+[^|\n]*+\|[^|\n]*+\|?).*")
-# This matches a line without which none has a special role: one that is indented, a heading, a
-# rule, an underline, the line under a table's header, or a list's item that opens another list.
+_HEADING = re.compile(r"#{1,6}(?:[ \t]|$)")
+# This matches a line that only the parser can place: one that is indented, a rule, an underline,
+# the line under a table's header, or a list's item that opens another list.
 _MARKUP = re.compile(
-    r"(?m)^(?:[ \t]++[^\n]|#|[-=*_|:][-=*_|: \t]*+$|(?:(?:[-+*]|\d++[.)])(?:[ \t]++|$)){2})"
+    r"(?m)^(?:[ \t]++[^\n]|[-=*_|:][-=*_|: \t]*+$|(?:(?:[-+*]|\d++[.)])(?:[ \t]++|$)){2})"
 )
 # This matches the end of a blank line, after which the parser has no need of any earlier line.
 _FRESH_START = re.compile(r"(?<=\n)\n(?=[^ \t\n|][^\n|]*+(?!\|))")
@@ -62,6 +63,9 @@ def read_lines(text: str) -> list[Line]:
         parsed = _parsed([lines[n] for n in numbers], [roles[n] for n in numbers])
         for n, (line, role) in zip(numbers, parsed, strict=True):
             lines[n], roles[n] = line, role
+    for n, line in enumerate(lines if "#" in text else ()):
+        if _HEADING.match(line) and not _NO_HEADING.search(line):
+            roles[n] = "heading"
     return list(map(Line, _line_starts(lines), lines, roles))
 
 
