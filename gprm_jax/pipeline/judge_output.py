@@ -13,7 +13,7 @@ from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import BadRow
 from gprm_jax.storage.files import Path
 from gprm_jax.storage.outputs import is_parquet, require_output_file
-from gprm_jax.storage.parquet import as_json_value, schema_of, stored_types, write_parquet
+from gprm_jax.storage.parquet import as_json_value, fitted, schema_of, stored_types, write_parquet
 from gprm_jax.storage.results import INPUT_HASH, ORIGIN_HASH, Result
 from gprm_jax.text.trace import Trace
 
@@ -63,8 +63,9 @@ class Output:
         if self.keep_columns:
             known = _renamed(stored_types(source.files()))
             fields += schema_of(lambda: map(_columns_of, rows), known)
-        table = (result | self._kept(item) for item, result in judged)
-        write_parquet(path, table, pa.schema(fields))
+        schema = pa.schema(fields)
+        table = (result | fitted(self._kept(item), schema) for item, result in judged)
+        write_parquet(path, table, schema)
 
     @property
     def _keeps_index(self) -> bool:

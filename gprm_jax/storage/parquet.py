@@ -21,11 +21,12 @@ log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 1024
 _AS_JSON = {b"encoding": b"json"}
+_GATHERED = _AS_JSON | {b"holds": b"columns"}
 _PLAIN_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_CONVERSION = (pa.ArrowException, ArithmeticError, ValueError, LookupError)
 # A struct has a cell for every key in every row, which is quadratic if the keys are data, such as
-# ids. So a column may have only this many cells for each of its rows and values.
+# ids. So a column, or the table, may have only this many cells for each of its rows and values.
 _CELLS_PER_ROW, _CELLS_PER_VALUE = 32, 4
 
 
@@ -87,12 +88,16 @@ def schema_of(
     """Return a schema that fits all rows, with the `known` types for the columns that have one.
 
     A column is JSON text if its values share no type, or if its objects have few keys in common.
+    If the rows themselves have few, one last column stands for all the rare ones: see `fitted`.
     """
     known, table = known or {}, _Values()
     for row in rows():
         table.add({name: None if name in known else value for name, value in row.items()})
-    fields = []
-    for name, column in table.fields.items():
+    fields, columns = [], table.fields
+    values = sum(column.count for column in columns.values())
+    if len(columns) * table.count > _CELLS_PER_ROW * table.count + _CELLS_PER_VALUE * values:
+        columns = {n: c for n, c in columns.items() if _CELLS_PER_VALUE * c.count >= table.count}
+    for name, column in columns.items():
         try:
             most_cells = _CELLS_PER_ROW * table.count + _CELLS_PER_VALUE * column.total()
             if column.cells(table.count) > most_cells:
@@ -101,7 +106,21 @@ def schema_of(
         except (TypeError, UnicodeError):
             fields.append(pa.field(name, pa.string(), metadata=_AS_JSON))
             log.warning(f"No Parquet type fits all of {name!r}, so it is kept as JSON text.")
+    if rare := len(table.fields) - len(columns):
+        name = "other_columns"
+        while name in table.fields:
+            name = f"_{name}"
+        fields.append(pa.field(name, pa.string(), metadata=_GATHERED))
+        log.warning(f"{rare:,} columns are in few rows, so they are kept as JSON text in {name!r}.")
     return pa.schema(fields)
+
+
+def fitted(row: dict[str, Any], schema: pa.Schema) -> dict[str, Any]:
+    """Return a row with its rare columns gathered in one object, if `schema` has a place for it."""
+    if not len(schema) or (last := schema.field(len(schema) - 1)).metadata != _GATHERED:
+        return row
+    names = set(schema.names)
+    return row | {last.name: {name: v for name, v in row.items() if name not in names} or None}
 
 
 class _Values:
@@ -176,7 +195,7 @@ def write_parquet(path: Path, rows: Iterable[dict[str, Any]], schema: pa.Schema)
 
 def _column(rows: list[dict[str, Any]], field: pa.Field) -> pa.Array:
     values = [row.get(field.name) for row in rows]
-    if field.metadata == _AS_JSON:
+    if field.metadata in (_AS_JSON, _GATHERED):
         values = [None if value is None else json.dumps(as_json_value(value)) for value in values]
     return pa.array([v.array[0] if type(v) is ArrowValue else v for v in values], field.type)
 

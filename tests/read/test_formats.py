@@ -10,13 +10,17 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import write_lines
 
 from gprm_jax import InputError
+from gprm_jax.pipeline.judge_output import Output
 from gprm_jax.read.files import json as json_rows
 from gprm_jax.read.files.columns import Columns
 from gprm_jax.read.files.formats import file_rows
 from gprm_jax.read.files.paths import columns_in, rows_hint
 from gprm_jax.read.files.row import MOST_CHARACTERS
+from gprm_jax.read.files.sources import Source
+from gprm_jax.read.readers import read_with_rows
 from gprm_jax.storage import parquet
 from gprm_jax.storage.files import as_path
 
@@ -224,3 +228,22 @@ def test_an_object_keyed_by_data_is_kept_in_linear_space(tmp_path, wrap):
     assert kept["by_id"].nbytes < 40 * len(rows)
     assert json.loads(kept["by_id"][7].as_py()) == rows[7]["by_id"]
     assert kept["metrics"][7].as_py() == metrics
+
+
+def test_rows_keyed_by_data_are_kept_in_linear_space(tmp_path):
+    rows = [{"problem": "p", "steps": "a", "other_columns": n, f"k{n}": n} for n in range(1000)]
+    source, out = Source(write_lines(tmp_path / "in", rows)), as_path(tmp_path / "out.parquet")
+    judged = ((item, {"id": item[0].id}) for item in read_with_rows(source))
+    Output(out, keep_columns=True).write_table(out, judged, source.rows(), source)
+    kept = pq.read_table(str(out))
+    assert kept.nbytes < 200 * len(rows)
+    row = kept.to_pylist()[7]
+    assert (row["problem"], row["other_columns"], row["_other_columns"]) == ("p", 7, '{"k7": 7}')
+
+
+@pytest.mark.parametrize("separator", ",;|")
+def test_spaces_after_a_closing_quote_are_ignored(read, separator):
+    lines = ['"a" , "b" ', '" , ""c"" , d"  ,"e', '"" , f" ', '12" ,g']
+    rows = read(table(*lines).replace(",", separator))
+    expected = [["a", "b"], [', "c" , d', 'e\n" , f'], ['12"', "g"]]
+    assert [[cell.replace(separator, ",") for cell in row.values()] for row in rows] == expected

@@ -1,6 +1,7 @@
 """Reading the rows of a CSV or TSV file, as saved by a spreadsheet or written by hand."""
 
 import csv
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TextIO
@@ -79,9 +80,12 @@ def _records(
 
     def within_limit(line: str) -> str:
         nonlocal size
+        is_in_quotes = size > 0  # or else the record would have ended
         size += len(line)
+        if size <= MOST_CHARACTERS:
+            return _without_padding(line, header.separator, is_in_quotes)
         # Past the limit, the parser needs only to know whether a line opens or closes a quote.
-        return line if size <= MOST_CHARACTERS else '"' * (line.count('"') % 2) + "\n"
+        return '"' * (line.count('"') % 2) + "\n"
 
     reader = csv.reader(
         map(within_limit, lines), delimiter=header.separator, skipinitialspace=True, strict=True
@@ -104,6 +108,14 @@ def _records(
         raise InputError(
             f'{place}: a quote is not closed, or one inside a quoted cell is not written "".'
         ) from None
+
+
+def _without_padding(line: str, separator: str, is_in_quotes: bool) -> str:
+    """Return a line without the spaces after its closing quotes, which a strict parser refuses."""
+    if '" ' not in line:
+        return line
+    cell = rf'( *+"(?:[^"]++|"")*+"?)(?: ++(?=[{separator}\r\n]|$))?|([^{separator}]+)'
+    return re.sub(cell, r"\1\2", '"' * is_in_quotes + line)[is_in_quotes:]
 
 
 def _rows_merged_in(cells: Sequence[str], header: _Header) -> int:
