@@ -99,13 +99,20 @@ def test_solutions_count_as_right_only_under_a_whole_signature(source, capsys, r
 @pytest.mark.parametrize(
     "row",
     [
-        {"question": ASKED, "answer": "7 * 8 = 58.\n#### 58"},
+        {"question": ASKED, "answer": "#### 1\nWe multiply.\n\n#### 2"},
         {"problem": ASKED, "generated_solution": "a\nb", "expected_answer": "56"},
         {"problem": ASKED, "steps": ["a", "b"], "label": 1, "final_answer_correct": True},
     ],
 )
 def test_part_of_a_signature_gives_no_labels(source, row):
     assert labels_in(source(row)) == [(None, None)]
+
+
+def test_gsm8k_needs_a_result_in_every_row_and_no_calculator_notes(source):
+    row = {"question": ASKED, "answer": "7 * 8 = 56.\n#### 56"}
+    [trace] = read_traces(source(row))
+    assert (trace.steps, trace.labels) == (("7 * 8 = 56.", "The answer is 56."), (True, True))
+    assert labels_in(source(row, row, row | {"answer": "a\nb"})) == [(None, None)] * 3
 
 
 def test_bare_answers_are_no_solutions(source):
@@ -152,12 +159,17 @@ def test_a_file_that_was_joined_from_two_is_read_whole(source):
     ]
 
 
-def test_a_question_and_a_prompt_must_agree(source):
-    row = {"question": "Why?", "response": "a"}
-    assert next(read_traces(source(row | {"prompt": "Q: Why?\nA:"}))).problem == "Why?"
-    for read in (read_traces, read_problems):
-        with pytest.raises(InputError, match="both 'question' and 'prompt'"):
-            list(read(source(row | {"prompt": "How?"})))
+@pytest.mark.parametrize("read", [read_traces, read_problems])
+def test_a_prompt_may_add_only_a_template_to_its_question(source, read):
+    def file(*prompts):
+        pairs = zip(("Why?", "How?"), prompts, strict=False)
+        return source(*({"question": q, "prompt": p, "response": "a"} for q, p in pairs))
+
+    for prompts in (["Q: Why?\nA:", "Q: How?\nA:"], [[{"role": "user", "content": "Why?"}]]):
+        assert list(read(file(*prompts))) == list(read(file(*[None] * len(prompts))))
+    for prompts in (["Who?"], ["Ann left. Why?"], ["Ann left. Why?", "Bo won. How?"]):
+        with pytest.raises(InputError, match="line 1: both 'question' and 'prompt'"):
+            list(read(file(*prompts)))
 
 
 def test_first_errors_from_the_command_line(data, tmp_path):
@@ -250,6 +262,9 @@ def test_a_models_own_answer_is_not_the_gold(tmp_path):
     assert searched(*file, "--gold-column", "target")["pass@1"] == 25
 
 
+TO_30 = [str(n) for n in range(1, 31)]
+
+
 def answered(own, **others):
     return {"problem": f"Find {own}.", "response": f"So we get {own}.", "answer": own, **others}
 
@@ -260,7 +275,19 @@ def answered(own, **others):
         ([answered(58, truth=56), answered(56, truth=56)], "both 'answer' and 'truth'"),
         ([answered("B", label="C")], "both 'answer' and 'label'"),
         ([answered(58, solution="\\boxed{56}")], "both 'answer' and 'solution'"),
-        ([answered(n) for n in range(20)], "--gold-column answer"),
+        ([answered(n) for n in range(4)], "--gold-column answer"),
+        *(
+            ([*map(answered, range(4)), answered("1,000") | {"answer": odd}], "may be the model")
+            for odd in ("N/A", "[invalid]", 1000)
+        ),
+        (
+            [answered(58, reference=56) | {"answer": "N/A"}, answered(57, reference=56)],
+            "both 'answer' and 'reference'",
+        ),
+        (
+            [*(answered(n, truth=n % 5) for n in range(20)), answered(7, truth=7) | {"answer": 8}],
+            "both 'answer' and 'truth'",
+        ),
     ],
 )
 def test_answers_that_only_repeat_their_solutions_are_refused(source, rows, words):
@@ -274,6 +301,8 @@ def test_answers_that_only_repeat_their_solutions_are_refused(source, rows, word
         ([answered(58, gold=56), answered(57, gold=None)], ["56", None]),
         ([answered(58, final_answer=58, ground_truth=56)], ["56"]),
         ([answered(56, model="mine", id=3)], ["56"]),
+        ([answered(n) | {"answer": f"We count.\n#### {n}"} for n in range(1, 31)], TO_30),
+        ([*[answered(n, level=1) for n in range(1, 30)], answered(5) | {"answer": 30}], TO_30),
         ([answered(56, pred=56), answered(58, pred=58) | {"answer": 56}], ["56", "56"]),
     ],
 )

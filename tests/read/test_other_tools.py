@@ -180,6 +180,12 @@ def test_a_flag_for_each_solution_is_no_step_label(read, said):
         {"solution": RIGHT, "target_model_response": PROSE},
         {"solution": RIGHT, "response_with_hint": PROSE},
         {"solution": RIGHT, "model_output": "六乘七等于四十八，再减去五，得到四十三。"},
+        {"answer": RIGHT, "my_model": "It is 7"},
+        {"answer": "6 * 7 = <<6*7=42>>42\n#### 42", "llama": "She has 7 pears."},
+        {"solution": RIGHT, "gpt4": "We think hard.\nIt is five."},
+        {"solution": RIGHT, "result": {"text": "We think hard.\nIt is 5."}},
+        {"solution": RIGHT, "response": "37"},
+        {"response": "a", "completion": "b"},
         {"response": RIGHT, "gpt4_response": WRONG},
         {"response": RIGHT, "output": WRONG},
         {"response": RIGHT, "responses": [WRONG, WRONG]},
@@ -202,11 +208,12 @@ def test_a_column_that_could_as_well_be_the_solution_is_refused(read, row):
         {"answer": "\\boxed{37}", "pred": "43", "model": "a model with a very long name"},
         {"ground_truth": WRONG, "gold": {"solution": WRONG}, "target": WRONG},
         {"answer": "6 * 7 = 42\n#### 37"},
+        {"origin": "2019 AMC 10A Problem 5", "level": "Level 4", "answer": "3 or 4"},
         {"notes": "Ann checked it.\nShe says that 6 * 7 = 42.", "feedback": WRONG},
         {"hint": "Remember that area = width * height.", "reference": WRONG},
         {"context": "Pears grow on trees.\n\nThey are sold in crates of 42."},
         {"system": WRONG, "cot_prompt": f"Think.\n\n{PEARS}\n\nGo on.\n\nStop."},
-        {"chat": [user(PEARS), assistant(RIGHT)], "prompt": [user(f"Solve: {PEARS}")]},
+        {"chat": [user(PEARS), assistant(RIGHT)], "prompt": [user(PEARS)]},
         {"notes": "Checked by Ann on Monday.", "topic": PROSE, "url": "https://a.test/?page=1"},
         {"raw_output": f"Sure.\n{RIGHT}", "copy": RIGHT.splitlines()},
         {"text": f"Q: 2 + 2?\nThe answer is 4.\nQ: {PEARS}\nPut it in \\boxed{{}}."},
@@ -231,12 +238,11 @@ def test_a_column_that_is_named_as_the_models_needs_no_flag(read, column):
     assert list(trace.steps) == WRONG.splitlines()
 
 
-def test_a_column_of_any_name_is_a_rival_only_if_most_rows_reach_a_result_there(read):
-    plain = {"question": PEARS, "solution": RIGHT, "extra": "Count."}
-    worked = plain | {"extra": "Remember that area = width * height."}
-    assert len(read(plain, worked, plain)) == 3
+def test_a_column_of_any_name_is_a_rival_if_one_row_has_a_worked_text_there(read):
+    plain = {"question": PEARS, "solution": RIGHT, "extra": "43"}
+    assert len(read(plain, plain)) == 2
     with pytest.raises(InputError, match="line 2: both 'solution' and 'extra'"):
-        read(plain, worked, worked)
+        read(plain, plain | {"extra": WRONG}, plain)
 
 
 def test_one_row_with_two_readings_refuses_its_file(read, tmp_path):
@@ -262,6 +268,7 @@ def test_one_row_with_two_readings_refuses_its_file(read, tmp_path):
         {"completions": ["Step 1: add. Step 2: stop.", "Step 1: take away."]},
         {"response": ["The answer is 37.", "The answer is 43."]},
         {"response": ["37", "43"]},
+        {"solution": ["It is 37", "It is 43"]},
         {"solution": ["Count them.\n\nIt is 37.", "Add.\n\nWe get 43."]},
     ],
 )
@@ -292,7 +299,7 @@ def test_a_list_of_steps_needs_no_flag(read, steps):
     trl = {"prompt": PEARS, "completions": steps, "labels": labels}
     assert read(trl) == [Trace(PEARS, steps, id="0", labels=labels)]
     assert read({"problem": PEARS, "steps": steps}) == [Trace(PEARS, steps, id="0")]
-    assert read({"problem": PEARS, "solution": TWO}) == [Trace(PEARS, TWO, id="0")]
+    assert read({"problem": PEARS, "solution": steps, "labels": labels}) == read(trl)
 
 
 def test_samples_in_an_inner_list_need_a_flattened_path(read, said):

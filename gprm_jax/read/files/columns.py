@@ -36,10 +36,14 @@ REPLIES = (
     *("response", "responses", "completion", "completions", "generation", "generations"),
     *("generated_solution", "output", "model_output", "prediction", "predictions"),
 )
+SAMPLED_REPLIES = tuple(name for name in SAMPLES_NAMES if name in REPLIES)
+MAY_BE_REFERENCES = ("solution", "output", "answer")  # a model's text, or else the data set's own
+# These play another part. A hint or a reference has a solution's shape, so the name decides.
 NOT_SOLUTIONS = {
     *(*WORDINGS, "input", *SYSTEM_COLUMNS, *TOOLS_COLUMNS, THOUGHT_NAME, *GOLD_NAMES),
     *("final_answer", "target", "labels", "label", "step_labels", "analyses", *NOTES, *ID_NAMES),
     *("note", "notes", "comment", "comments", "feedback", "hint", "hints"),
+    *("context", "options", "rubric"),
     *("reference", "reference_solution", "reference_answer", "gt_cot"),
 }
 

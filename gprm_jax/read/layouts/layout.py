@@ -113,7 +113,7 @@ class Layout:
             is_the_prompt = "messages" not in self.solutions and self.head.any("messages", is_chat)
             return ("messages",) if is_the_prompt else ()
         if names[0] != "problem":
-            self.head.check(refuse_two_problems)
+            refuse_two_problems(self.head)
         return names
 
     def _is_one_solution(self, value: Any) -> bool:

@@ -74,9 +74,8 @@ def _is_processbench(layout: TraceLayout) -> bool:
 
 
 def _is_gsm8k(head: Head) -> bool:
-    """Return whether the answers have calculator annotations, and end in a line with the result."""
-    is_annotated = head.any("answer", lambda answer: _ANNOTATION.search(str(answer)))
-    return "question" in head.names and is_annotated and head.most("answer", has_gsm8k_result)
+    """Return whether every answer to a `question` ends in a line with the result."""
+    return "question" in head.names and all(map(has_gsm8k_result, head.values("answer")))
 
 
 class _Gsm8k(TraceLayout):

@@ -6,7 +6,7 @@ from typing import Any
 
 from gprm_jax.errors import InputError
 from gprm_jax.read.files.cells import is_a_list, listed
-from gprm_jax.read.files.columns import REPLIES, SAMPLES_NAMES, Fields
+from gprm_jax.read.files.columns import SAMPLED_REPLIES, SAMPLES_NAMES, Fields
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.labels import Scale, read_labels
 from gprm_jax.read.layouts.ambiguity import refuse_a_list, refuse_two_solutions
@@ -51,8 +51,8 @@ class SampleLayout(Layout):
             may_be_steps = name == "steps" or (name == "completions" and head.values("labels"))
             if may_be_steps and not self._is_single:
                 head.check(refuse_a_list, name)
-            if name in REPLIES:
-                head.check(refuse_two_solutions, name, [n for n in SAMPLES_NAMES if n in REPLIES])
+            if name in SAMPLED_REPLIES:
+                head.check(refuse_two_solutions, name, SAMPLED_REPLIES)
         return names
 
     def _is_one_solution(self, value: Any) -> bool:

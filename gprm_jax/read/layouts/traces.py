@@ -118,12 +118,13 @@ class TraceLayout(Layout):
         """Raise InputError if another column could be the solution, or a list holds several."""
         head = self.head
         others = [name for name in self._free_columns() if name not in self.solutions]
+        if head.any("answer", ambiguity.has_gsm8k_result):  # this is a reference
+            others = [name for name in others if name != "answer"]
         for name in self.solutions:
             if name != "steps":  # that name says what the column holds, as --steps-column does
-                ambiguity.refuse_rivals(head, name, others)
-                # Only step labels, or the name `solution`, show that a list's texts are steps.
-                are_steps = self.is_labelled or name == "solution"
-                if not are_steps or ambiguity.are_whole(head.values(name), self.is_labelled):
+                head.check(ambiguity.refuse_two_solutions, name, others)
+                # Only step labels show that a list's texts are steps.
+                if not self.is_labelled or ambiguity.are_whole(head.values(name), is_labelled=True):
                     head.check(ambiguity.refuse_a_list, name)
             elif all(str(value).isdecimal() for value in head.values(name)):
                 for usual in head.filled(n for n in SOLUTION_NAMES if n in others):
