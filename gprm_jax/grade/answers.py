@@ -32,6 +32,7 @@ _ANNOUNCEMENT = re.compile(
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+_TAG = re.compile(r"<(/?)(?:final_)?answer>", re.IGNORECASE)
 _FILLER = re.compile(
     r"(?:[,\s✅]|(?:therefore|thus|then|indeed|simply|just|exactly|approximately|about|option"
     r"|actually|really|instead)\b(?! [a-z]{2}))*+"  # before another word, it may be in a list
@@ -101,6 +102,12 @@ def final_answer(solution: str, pattern: str | None = None) -> str | None:
     boxed = without_fonts(box.content[:_LONGEST_STATEMENT])
     is_remark = boxed and (_VALUE.search(boxed) or (in_words or "").count(" ") > boxed.count(" "))
     return box.content if is_remark else in_words or box.content or None
+
+
+def ends_inside_answer(text: str) -> bool:
+    """Return whether `text` ends inside a box or an answer tag that is not closed."""
+    box, tags = last_box(text), _TAG.findall(text)
+    return bool(box.end and not box.content) or tags[-1:] == [""]
 
 
 def gold_answer(gold: str) -> str:

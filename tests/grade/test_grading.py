@@ -4,7 +4,7 @@ import pytest
 from support import shared
 
 from gprm_jax.grade.algebra import reply
-from gprm_jax.grade.answers import final_answer
+from gprm_jax.grade.answers import ends_inside_answer, final_answer
 from gprm_jax.grade.grader import Grader
 from gprm_jax.read.files.sources import Source
 from gprm_jax.read.readers import read_problems, with_gold
@@ -208,6 +208,13 @@ def test_a_value_in_prose_is_not_cut_down_to_its_number(form, bold):
     for ending in ("", " units long"):
         answer = final_answer(f"Answer: The side is {form.replace('#', bold)}{ending}.")
         assert not is_same("5", answer)
+
+
+def test_a_text_that_ends_inside_an_answer_is_known():
+    assert all(map(ends_inside_answer, ["<answer>11", r"\boxed{1} or \boxed{\frac{1}{2}"]))
+    assert not any(
+        map(ends_inside_answer, ["", "<answer>11</answer>", r"\boxed{1} {", r"\boxed{}"])
+    )
 
 
 def test_a_solution_that_repeats_itself_is_read_a_bounded_number_of_times(monkeypatch):
