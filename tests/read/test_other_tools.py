@@ -268,7 +268,7 @@ def test_one_row_with_two_readings_refuses_its_file(read, tmp_path):
         {"completions": ["Step 1: add. Step 2: stop.", "Step 1: take away."]},
         {"response": ["The answer is 37.", "The answer is 43."]},
         {"response": ["37", "43"]},
-        {"solution": ["It is 37", "It is 43"]},
+        {"solution": ["The answer is 37", "The answer is 43"]},
         {"solution": ["Count them.\n\nIt is 37.", "Add.\n\nWe get 43."]},
     ],
 )
@@ -298,6 +298,7 @@ def test_a_list_of_steps_needs_no_flag(read, steps):
     labels = [True] * len(steps)
     trl = {"prompt": PEARS, "completions": steps, "labels": labels}
     assert read(trl) == [Trace(PEARS, steps, id="0", labels=labels)]
+    assert read({"problem": PEARS, "solution": TWO}) == [Trace(PEARS, TWO, id="0")]
     assert read({"problem": PEARS, "steps": steps}) == [Trace(PEARS, steps, id="0")]
     assert read({"problem": PEARS, "solution": steps, "labels": labels}) == read(trl)
 

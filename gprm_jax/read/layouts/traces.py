@@ -123,8 +123,9 @@ class TraceLayout(Layout):
         for name in self.solutions:
             if name != "steps":  # that name says what the column holds, as --steps-column does
                 head.check(ambiguity.refuse_two_solutions, name, others)
-                # Only step labels show that a list's texts are steps.
-                if not self.is_labelled or ambiguity.are_whole(head.values(name), is_labelled=True):
+                # Only step labels, or the name `solution`, show that a list's texts are steps.
+                are_steps = self.is_labelled or name == "solution"
+                if not are_steps or ambiguity.are_whole(head.values(name), self.is_labelled):
                     head.check(ambiguity.refuse_a_list, name)
             elif all(str(value).isdecimal() for value in head.values(name)):
                 for usual in head.filled(n for n in SOLUTION_NAMES if n in others):
