@@ -15,26 +15,34 @@ from gprm_jax.grade.answers import gold_answer
 from gprm_jax.grade.equivalence import Equivalence
 
 RULES = 2  # raise this when an answer may be found or graded otherwise, to renew stored grades
+MOST_WORKERS = 4
 
 _COMMAND = (sys.executable, "-m", f"{__package__}.algebra")
 _START_SECONDS = 60
-_MOST_WORKERS = 4
 _LONGEST_ANSWER = 2000  # characters; a longer one equals only its copy
 _LONGEST_QUICK = 300  # characters; a longer one is read under the time limit
 
 
-class _NeedsWorker(Exception):
+class NeedsWorker(Exception):
     """A comparison cannot be finished without algebra."""
 
 
 class _NoAlgebra:
     def _refuse(self, *_: object) -> NoReturn:
-        raise _NeedsWorker
+        raise NeedsWorker
 
     is_equal = factor = value = _refuse
 
 
 _QUICK = Equivalence(_NoAlgebra())
+
+
+def _quickly(*texts: str) -> Any:
+    """Return the keys of one answer or compare two in this process, or raise `NeedsWorker`."""
+    with suppress(RecursionError):
+        if max(map(len, texts)) <= _LONGEST_QUICK:
+            return _QUICK.keys(*texts) if len(texts) == 1 else _QUICK.is_same(*texts)
+    raise NeedsWorker
 
 
 class _Worker:
@@ -89,12 +97,15 @@ class Grader(AbstractContextManager["Grader"]):
         for worker in list(self._workers):
             self._stop(worker)
 
-    def is_same(self, gold: str, answer: str) -> bool | None:
-        """Return whether `answer` equals `gold`, or None if that was not decided in time."""
+    def is_same(self, gold: str, answer: str, *, at_once: bool = False) -> bool | None:
+        """Return whether `answer` equals `gold`, or None if that was not decided in time.
+
+        With `at_once`, raise `NeedsWorker` instead of waiting for one.
+        """
         gold = gold_answer(gold)
         if gold == answer or max(len(gold), len(answer)) > _LONGEST_ANSWER:
             return gold == answer
-        return self._decided(gold, answer)
+        return (_quickly if at_once else self._decided)(gold, answer)
 
     def keys(self, answer: str) -> frozenset[str]:
         """Return texts of which equal answers share at least one, and others seldom any."""
@@ -117,13 +128,12 @@ class Grader(AbstractContextManager["Grader"]):
             worker.socket.close()
             worker.process.returncode = 0  # it is not this process's to wait for
         self._workers, self._idle, self._has_failed = set(), list[_Worker](), False
-        self._turns, self._retrying = threading.Semaphore(_MOST_WORKERS), threading.Lock()
+        self._turns, self._retrying = threading.Semaphore(MOST_WORKERS), threading.Lock()
 
     def _decide(self, *texts: str) -> Any:
         """Return the keys of one answer or compare two, in this process if no algebra is needed."""
-        with suppress(_NeedsWorker, RecursionError):
-            if max(map(len, texts)) <= _LONGEST_QUICK:
-                return _QUICK.keys(*texts) if len(texts) == 1 else _QUICK.is_same(*texts)
+        with suppress(NeedsWorker):
+            return _quickly(*texts)
         return self._ask(*texts)
 
     def _ask(self, *texts: str) -> Any:

@@ -98,11 +98,17 @@ class Scorer:
         self.report(scored)
         return scored
 
-    def score(self, attempt: Attempt, judged: Sequence[StepJudgment]) -> Scored:
-        """Return the reward of `attempt`, given the judgments of its steps that fit."""
+    def score(
+        self, attempt: Attempt, judged: Sequence[StepJudgment], *, at_once: bool = False
+    ) -> Scored:
+        """Return the reward of `attempt`, given the judgments of its steps that fit.
+
+        With `at_once`, raise `NeedsWorker` if grading its answer takes algebra.
+        """
         settings, answer, gold = self.settings, attempt.answer, attempt.gold
-        # An answer that takes too long to grade is wrong.
-        is_right = None if gold is None else bool(answer and self.grader.is_same(gold, answer))
+        is_right = None
+        if gold is not None:  # an answer that takes too long to grade is wrong
+            is_right = bool(answer and self.grader.is_same(gold, answer, at_once=at_once))
         gold_decides = gold is not None and settings.answer_weight is None
         # Probabilities would rank right answers by noise, which merging or padding steps can move.
         by_verdict = settings.binary or gold_decides

@@ -12,6 +12,7 @@ from gprm_jax.errors import GprmError, InputError
 from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import Usage
 from gprm_jax.generate.tasks import Task
+from gprm_jax.grade.grader import MOST_WORKERS, NeedsWorker
 from gprm_jax.judge.completions import TRIVIAL, Attempt, RewardSettings
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judging import Judging, Question
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN_PROBES = 5
 # An answer may take seconds to grade, so one request must not take all of the grader's workers.
-_GRADING_THREADS, _GRADED_AT_ONCE = 16, 2
+_WORKERS_FOR_A_REQUEST = MOST_WORKERS // 2
 
 
 class Service:
@@ -47,7 +48,9 @@ class Service:
         self._variants = Variants(judging)
         self._has_noted = False
         self._probe: asyncio.Future[None] | None = None
-        self._grading = ThreadPoolExecutor(_GRADING_THREADS, "gprm-grading")
+        # With a thread for each worker, all waiting is in this queue, and can be cancelled.
+        self._algebra = ThreadPoolExecutor(MOST_WORKERS, "gprm-algebra")
+        self._scoring = ThreadPoolExecutor(MOST_WORKERS, "gprm-scoring")
 
     @property
     def failed_part(self) -> str | None:
@@ -127,16 +130,13 @@ class Service:
         scored, pending = dict[int, Scored](), enumerate(batch.distinct)
         may_overtake = count <= self.dispatcher.most_urgent
         judging = asyncio.Semaphore(self.judging.generator.concurrency)
-        grading = asyncio.Semaphore(_GRADED_AT_ONCE)
+        algebra = asyncio.Semaphore(_WORKERS_FOR_A_REQUEST)
 
         async def work(free_one: Callable[[], None]) -> None:
             for n, attempt in pending:
                 async with judging:
                     steps = await self._judged(attempt, usage, may_overtake)
-                async with grading:
-                    scored[n] = await asyncio.get_running_loop().run_in_executor(
-                        self._grading, self._scorer.score, attempt, steps
-                    )
+                scored[n] = await self._scored(attempt, steps, algebra)
                 free_one()
 
         with self._places(count) as free_one:
@@ -162,6 +162,16 @@ class Service:
         self.health.add(Judgment(id="", steps=steps))
         self.unjudged_steps += attempt.count - len(steps)
         return steps
+
+    async def _scored(
+        self, attempt: Attempt, steps: tuple[StepJudgment, ...], algebra: asyncio.Semaphore
+    ) -> Scored:
+        """Score an attempt, in threads that never wait for algebra unless it needs some itself."""
+        score, loop = partial(self._scorer.score, attempt, steps), asyncio.get_running_loop()
+        with suppress(NeedsWorker):
+            return await loop.run_in_executor(self._scoring, partial(score, at_once=True))
+        async with algebra:
+            return await loop.run_in_executor(self._algebra, score)
 
     @contextmanager
     def _places(self, count: int) -> Iterator[Callable[[], None]]:

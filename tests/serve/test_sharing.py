@@ -124,6 +124,29 @@ def test_endless_reading_holds_up_nobody_and_stops_when_its_callers_leave(servic
     assert service.post("reward", **SMALL, padding=ENDLESS["response"]).json() == 1
 
 
+def test_algebra_holds_up_no_other_reward_and_is_dropped_when_its_callers_leave(
+    endpoint, monkeypatch
+):
+    asked, may_finish = [], threading.Event()
+    monkeypatch.setattr(grader.Grader, "_ask", lambda _, *t: asked.append(t) or may_finish.wait())
+
+    def sample(n):
+        return {"prompt": "p", "response": rf"\boxed{{9^{{9^{{9}}}}+{n}}}", "label": "11"}
+
+    with served(JudgeChoice(endpoint.url, "paper")) as service, ExitStack() as ending:
+        ending.callback(may_finish.set)
+        with ExitStack() as callers:
+            for n in range(20):
+                callers.enter_context(sending(service.url, "reward", sample(n)))
+            wait_until(lambda: service.health.steps == 20 and len(asked) >= grader.MOST_WORKERS)
+            for label, reward in ((None, 1), ("1", 1), ("2", 0)):
+                assert service.post("reward", **SMALL, label=label).json() == reward
+        wait_until(lambda: service.in_hand == 0)
+        may_finish.set()
+        assert service.post("reward", **sample(20)).json() == 1
+        assert len(asked) == grader.MOST_WORKERS + 1
+
+
 def test_a_batch_without_room_is_refused_before_it_is_split(service, endpoint):
     endless = {"query": ["p" + "a" * 99] * 2049, "prompts": ["p"] * 2049}
     assert service.post("reward/openrlhf", **endless).status_code == 413
