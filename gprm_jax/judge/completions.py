@@ -18,6 +18,7 @@ from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment, combined
 from gprm_jax.judge.scoring import NoVerdict
 from gprm_jax.read.files.columns import ANSWER_NAMES, GOLD_NAMES
+from gprm_jax.read.files.paths import folded
 from gprm_jax.read.gold import gold_text
 from gprm_jax.settings import Settings
 from gprm_jax.text.chat import Conversation, chat_text
@@ -29,9 +30,12 @@ from gprm_jax.text.trace import MOST_STEPS, Trace, checked_problem, is_text
 log = logging.getLogger(__name__)
 
 TRIVIAL = Trace("1 + 1?", ["2"])  # a solution that every working judge can judge
-# Some data sets keep their golds under these names, and others code or a class.
-_DOUBTFUL_NAMES = ("solution", "label", "labels")
-_NAME_THE_GOLD = "Name the golds' column with Reward's answer_column, or give answer_weight=0."
+# Some data sets keep their golds under such names, and others code, a class or a model's answer.
+_MAY_BE_GOLD = re.compile(
+    r"answer|truth|^(?:gt|gold|expected|correct.)|(?:solution|label|reference|target|gold|_gt)s?$"
+)
+_NAMES_AN_ANSWER = re.compile(r"(?:answer|truth)s?$")
+_NAME_THE_GOLD = "Name the golds' column with answer_column, or give answer_weight=0."
 
 
 class RewardSettings(Settings):
@@ -148,6 +152,8 @@ def read_attempts(
     """Read a batch as TRL passes it, with the data set's columns and any `completion_ids`."""
     if isinstance(prompts, str) or isinstance(completions, str) or len(prompts) != len(completions):
         raise InputError("Give a list of prompts, and a list with one completion for each.")
+    for option in options_in(columns):
+        raise InputError(f"{option} is an option, not a column. Give it when you make the Reward.")
     notes, count = Counter[str](), len(prompts)
     systems, tools = (_shared_column(columns.get(name), count) for name in ("system", "tools"))
     golds, reasons = _golds(columns, count, settings), _column(columns, "finish_reason", count)
@@ -168,6 +174,15 @@ def read_attempts(
     for note, times in notes.items():
         log.warning(f"In the chats to reward, {note}: {times:,}.")
     return attempts
+
+
+def options_in(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that are a reward's options. A column may have the name of one."""
+    return {
+        name: value
+        for name, value in keywords.items()
+        if name in RewardSettings.model_fields and isinstance(value, str | Number | None)
+    }
 
 
 def gold_of(given: Any, name: str, settings: RewardSettings) -> str | None:
@@ -197,41 +212,47 @@ def _golds(columns: Mapping[str, Any], count: int, settings: RewardSettings) -> 
     """Return each row's gold, from the column that is named or else the one that must hold it."""
     if settings.answer_weight == 0:
         return [None] * count
-    given = {name for name, values in columns.items() if values is not None}
-    names = [name for name in (*GOLD_NAMES, *ANSWER_NAMES) if name in given]
+    given = [name for name, values in columns.items() if values is not None]
+    names = [name for name in given if folded(name) in (*GOLD_NAMES, *ANSWER_NAMES)]
+    doubtful = [name for name in given if name not in names and _MAY_BE_GOLD.search(folded(name))]
+    rivals = []
     if named := settings.answer_column:
         if named not in given:
             raise InputError(f"The column {named!r} (answer_column) was not passed.")
         names = [named]
-    if not names and (doubtful := sorted(given.intersection(_DOUBTFUL_NAMES))):
+    elif doubtful and not names:
         raise InputError(f"The column {doubtful[0]!r} may or may not hold golds. {_NAME_THE_GOLD}")
-    golds = [
+    elif not any(folded(name) in GOLD_NAMES for name in names):  # it may be a model's own answer
+        rivals = [name for name in doubtful if _NAMES_AN_ANSWER.search(folded(name))]
+    found = [
         [
             gold_of(each, f"the column {name!r} (answer_column)", settings)
             for each in _column(columns, name, count)
         ]
-        for name in names or ["answer"]
+        for name in names + rivals or ["answer"]
     ]
-    rows = [set(row) - {None} for row in zip(*golds, strict=True)]
-    if any(len(row) > 1 for row in rows):
-        listed = " and ".join(map(repr, names))
+    rows = list(zip(*found, strict=True))
+    golds = [next(filter(None, row[: len(names)]), None) for row in rows]
+    if any(set(row) - {None, gold} for row, gold in zip(rows, golds, strict=True)):
+        listed = " and ".join(map(repr, names + rivals))
         raise InputError(f"The columns {listed} differ, and each could be gold. {_NAME_THE_GOLD}")
-    return [next(iter(row), None) for row in rows]
+    return golds
 
 
 def _ran_out(ids: Sequence[tuple[int, ...]], limit: int | None) -> list[bool]:
-    """Return whether each of a batch's completions reached the trainer's limit on tokens.
+    """Return whether each of a batch's completions reached the limit on tokens without ending.
 
     Trainers pass neither that limit nor the policy's end token. But all except the longest
-    completions ended by themselves, so an id that ends several of them, and is nowhere else, is it.
+    completions ended by themselves, so an id that ends them, and is nowhere else, may be it.
     """
-    if limit:
-        return [len(each) >= limit for each in ids]
-    longest = max(map(len, ids), default=0)
-    shorter = {each for each in ids if 0 < len(each) < longest}
-    ends = {each[-1] for each in shorter}
-    is_known = len(ends) < len(shorter) and all(ends.isdisjoint(each[:-1]) for each in ids)
-    return [is_known and len(each) == longest and each[-1] not in ends for each in ids]
+    longest = limit or max(map(len, ids), default=0)
+    distinct = set(ids) - {()}
+    ends = {each[-1] for each in distinct if len(each) < longest}
+    are_ends = all(ends.isdisjoint(each[:-1]) for each in distinct)
+    ended = {each for each in distinct if are_ends and each[-1] in ends}
+    # One ending alone proves nothing, unless several others stop at one and the same length.
+    is_known = len(ended) > len(ends) or (len(ended) == 1 and len(distinct) > 2)
+    return [bool(limit or is_known) and len(each) >= longest and each not in ended for each in ids]
 
 
 def _column(columns: Mapping[str, Any], name: str, count: int) -> list[Any]:

@@ -10,7 +10,7 @@ from gprm_jax.generate.dispatcher import Dispatcher
 from gprm_jax.generate.generator import Generator
 from gprm_jax.generate.tasks import Task, run_tasks
 from gprm_jax.judge.choice import JudgeChoice, judging_for
-from gprm_jax.judge.completions import RewardSettings
+from gprm_jax.judge.completions import RewardSettings, options_in
 from gprm_jax.judge.health import Health
 from gprm_jax.judge.judgment import Judgment
 from gprm_jax.judge.protocol.protocol import Protocol
@@ -19,10 +19,7 @@ from gprm_jax.storage.files import PathLike
 from gprm_jax.text.chat import Chat
 from gprm_jax.text.trace import Trace
 
-
-@cache
-def _scorer(require_answer: bool) -> Scorer:
-    return Scorer(RewardSettings.parse({"require_answer": require_answer}, "Judge.reward"))
+_scorer = cache(Scorer)  # so that the grader's workers and results outlast a call
 
 
 class Judge:
@@ -108,12 +105,17 @@ class Judge:
         *,
         system: Any = None,
         tools: Any = None,
-        require_answer: bool = True,
         **columns: Any,
     ) -> list[float | None]:
-        """Return each completion's reward as `Reward` does by default, for TRL's `GRPOTrainer`."""
+        """Return each completion's reward as `Reward` does, for TRL's `GRPOTrainer`.
+
+        The keywords are the data set's columns and any of `Reward`'s options.
+        """
+        options = options_in(columns)
+        scorer = _scorer(RewardSettings.parse(options, "Judge.reward"))
+        columns = {name: values for name, values in columns.items() if name not in options}
         columns |= {"system": system, "tools": tools}
-        scored = _scorer(require_answer).batch(self.judging, prompts, completions, columns)
+        scored = scorer.batch(self.judging, prompts, completions, columns)
         return [each.reward for each in scored]
 
     def _task(

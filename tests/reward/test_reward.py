@@ -307,6 +307,8 @@ END = 99
         ({"finish_reason": ["stop", "length", None]}, [1]),
         ({"completion_ids": [[1, END], [1, 2, 3], [2, END]]}, [1]),
         ({"completion_ids": [[1, END], [1, 2, END], [2, END]]}, []),
+        ({"completion_ids": [[1, END], [1, 2, 3], [2, 2, 3]]}, [1, 2]),
+        ({"completion_ids": [[1, END], [1, 2, 3], [2, 2, END]]}, [1]),
         # These ids have no end token, so they show nothing.
         ({"completion_ids": [[1, 7], [1, 7, 3], [2, 7]]}, []),
         ({"completion_ids": [[1, 7], [1, 2, 3], [2, 8]]}, []),
@@ -324,10 +326,42 @@ def test_the_trainers_limit_shows_every_cut(judge, capsys):
     assert "2 were cut off" in capsys.readouterr().err
 
 
+def test_a_completion_that_ends_by_itself_at_the_limit_is_not_cut_off(judge):
+    reward = Reward(judge, max_completion_length=3)
+    assert reward(["q"] * 3, [RIGHT] * 3, [[1, END], [1, 2, END], [1, 2, 3]]) == [0.9, 0.9, 0]
+    assert reward(["q"] * 2, [RIGHT] * 2, [[1, 7], [7, 2, 7]]) == [0.9, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "gold", "expected"),
+    [
+        ({"answer_weight": 0}, WRONG, "5", 0.9),
+        ({"answer_weight": 0.5, "binary": True}, WRONG, "5", 0.5),
+        ({"combine": "last"}, f"p=0.1\n{RIGHT}", None, 0.9),
+        ({"thoughts": "drop"}, f"<think>p=0.1</think>{RIGHT}", None, 0.9),
+        ({"starts_in_thought": True}, RIGHT, None, 0),
+        ({"answer_pattern": r"=> (\d)"}, "=> 5", "5", 1),
+    ],
+)
+def test_the_options_work_alike_everywhere(pay, options, text, gold, expected):
+    assert pay([text], gold, **options) == [expected]
+
+
+def test_an_option_is_never_taken_for_a_column_nor_a_column_for_an_option(judge):
+    assert judge.reward(["q"], [RIGHT], thoughts=["Hm."], binary=np.array([1])) == [0.9]
+    with pytest.raises(InputError, match="combine"):
+        judge.reward(["q"], [RIGHT], combine="sum")
+    with pytest.raises(InputError, match="answer_weight is an option"):
+        Reward(judge)(["q"], [RIGHT], answer=["7"], answer_weight=0)
+
+
 @pytest.mark.parametrize(
     "columns",
     [
-        {"ground_truth": [5]},
+        {"ground_truth": [5], "model_answer": [7]},
+        {"Answer": [5], "answer_type": ["integer"]},
+        {"GT": [5]},
+        {"answer": [5], "correct_answer": ["5"]},
         {"reward_model": [{"style": "rule", "ground_truth": "5"}]},
         {"answer": ["2 + 3 = 5\n#### 5"], "gold": ["5"]},
         {"answer": ["5"], "gold": [None], "solution": ["print(7)"]},
@@ -337,16 +371,32 @@ def test_a_gold_is_found_under_its_usual_names(judge, columns):
     assert [Reward(judge)(["q"], [text], **columns) for text in (RIGHT, WRONG)] == [[1], [0]]
 
 
+DOUBTFUL = [
+    *("solution", "Label", "gt_answer", "correct_answer", "reference_answer", "reference"),
+    *("answers", "ground_truths", "answerKey", "expected_output"),
+]
+
+
 @pytest.mark.parametrize(
-    "columns", [{"answer": ["7"], "target": ["5"]}, {"solution": ["5"]}, {"label": [5]}]
+    "columns",
+    [
+        {"answer": ["7"], "target": ["5"]},
+        {"answer": ["7"], "correct_answer": ["5"]},
+        {"answer": [None], "model_answer": ["5"]},
+        *({name: [5]} for name in DOUBTFUL),
+    ],
 )
 def test_a_column_that_may_or_may_not_be_the_gold_must_be_named(judge, columns):
-    with pytest.raises(InputError, match="answer_column"):
-        Reward(judge)(["q"], [RIGHT], **columns)
-    assert Reward(judge, answer_column=[*columns][-1])(["q"], [RIGHT], **columns) == [1]
-    assert Reward(judge, answer_weight=0)(["q"], [WRONG], **columns) == [0.9]
-    with pytest.raises(InputError, match="was not passed"):
-        Reward(judge, answer_column="absent")(["q"], [RIGHT], **columns)
+    def by_class(texts, **options):
+        return Reward(judge, **options)(["q"], texts, **columns)
+
+    for reward in (by_class, partial(judge.reward, ["q"], **columns)):
+        with pytest.raises(InputError, match="answer_column"):
+            reward([RIGHT])
+        assert reward([RIGHT], answer_column=[*columns][-1]) == [1]
+        assert reward([WRONG], answer_weight=0) == [0.9]
+        with pytest.raises(InputError, match="was not passed"):
+            reward([RIGHT], answer_column="absent")
 
 
 def test_a_row_without_a_gold_is_paid_by_the_judge(judge):
