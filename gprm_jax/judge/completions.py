@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt, field_validator
 from gprm_jax.errors import InputError
 from gprm_jax.generate.generator import TooLong
 from gprm_jax.generate.tasks import Task
-from gprm_jax.grade.answers import final_answer
+from gprm_jax.grade.answers import ends_inside_answer, final_answer
 from gprm_jax.judge.judging import Judging
 from gprm_jax.judge.judgment import StepJudgment, combined
 from gprm_jax.judge.scoring import NoVerdict
@@ -24,7 +24,7 @@ from gprm_jax.settings import Settings
 from gprm_jax.text.chat import Conversation, chat_text
 from gprm_jax.text.chat_markup import read_prompt, without_ending
 from gprm_jax.text.splitting import Splitting, Step, cut
-from gprm_jax.text.thoughts import THINK, sections
+from gprm_jax.text.thoughts import THINK, sections, without_thought
 from gprm_jax.text.trace import MOST_STEPS, Trace, checked_problem, is_text
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class Attempt:
 
         The system prompt and the tools in `row` are read if the completion is a chat. No step is
         shortened, since a policy could hide its errors in the cut. A completion is cut off if its
-        trainer says so with `cut_off`, or if it ends inside a thought.
+        trainer says so with `cut_off`, or if it ends inside a thought, a box or an answer tag.
         """
         rendered = read_prompt(prompt) if isinstance(prompt, str) else None
         problem = chat_text(rendered.messages if rendered else prompt, notes)
@@ -116,6 +116,7 @@ class Attempt:
         steps = steps if any(step.text for step in steps) else []
         opens_thought = settings.starts_in_thought or bool(rendered and rendered.opens_thought)
         written = f"{THINK}\n{text}" if opens_thought and turns is None else text
+        is_open = sections(written)[-1].is_thought or ends_inside_answer(without_thought(written))
         return cls(
             problem=checked_problem(problem),
             steps=tuple(steps[:most_steps]),
@@ -123,7 +124,7 @@ class Attempt:
             text=text,
             answer=final_answer(written, settings.answer_pattern) or None,
             gold=gold,
-            cut_off=cut_off or sections(written)[-1].is_thought,
+            cut_off=cut_off or is_open,
         )
 
     def judged(self, judging: Judging) -> Task[tuple[StepJudgment, ...]]:

@@ -286,6 +286,12 @@ def test_a_task_without_final_answers_says_so_with_one_argument(pay, capsys):
     assert "Every reward is 0" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("ending", [r"\boxed{1", "<answer>1"])
+def test_an_unclosed_answer_is_a_cut_even_where_no_answer_is_required(pay, ending):
+    texts = [f"{RIGHT} {ending}", f"<think>I begin {ending}</think>{RIGHT}"]
+    assert pay(texts, require_answer=False) == [0, 0.9]
+
+
 def test_a_batch_without_any_answer_is_reported_and_single_samples_now_and_then(judge, capsys):
     reward = Reward(judge)
 
