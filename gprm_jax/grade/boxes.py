@@ -16,10 +16,11 @@ _MATHS_LAYOUT = re.compile(r"\\(?:text\b|[()\[\],; ])|[$*{}]|[^\S\n]")
 # What stands between two boxes of one list, without its layout: "cm or x=", or a new bullet.
 _BETWEEN_LISTED = re.compile(
     r"""(?: (?:[ckm]?[mg]|s|ft|in)?  # a unit
-            \n*+ (?: (?:[,;，、和或]|and|or|\\q?quad) \n*+ )++
+            \n*+ (?: (?:[,;，、和或]|and|or|maybe|perhaps|\\q?quad) \n*+ )++
           | [,;]? \n -  # numbered lines may be steps, so they are no list
         )
-        (?: \\?[A-Za-z]{1,7} (?:_\w)? = )?  # the variable's name""",
+        (?: \\?[A-Za-z]{1,7} (?:_\w)? = )?  # the variable's name
+      | \n?  # nothing but layout""",
     re.VERBOSE,
 )
 

@@ -27,6 +27,12 @@ from gprm_jax.grade.notation import latex, spelling
 
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _FRACTION = re.compile(r"(-?) ?(?:\\frac\{(-?\d+)\}\{([1-9]\d*)\}|(\d+) ?/ ?([1-9]\d*))")
+_NUMERAL = rf"(?:[-+] ?)?(?:{_NUMBER.pattern}(?: ?/ ?\d+)?|\\frac\{{-?\d+\}}\{{-?\d+\}})"
+# These are the ways to write a number with nothing left to work out, and products such as 6(5).
+_WORKED_OUT = re.compile(
+    rf"(?:{_NUMERAL}|-)?(?:\({_NUMERAL}\))*"
+    rf"|(?:{_NUMERAL} ?(?:\\times|\\cdot|\*) ?|-)?10 ?\^ ?(?:\d+|[{{(] ?[-+]?\d+ ?[}})])"
+)
 _TIME = re.compile(r"\d+(?::[0-5]\d)+(?:\.\d+)?")
 _LETTER = re.compile(r"\(? ?([A-Ja-j]) ?\)?")
 # A decimal this long stands for the exact value that rounds to it.
@@ -101,7 +107,7 @@ class Equivalence:
             case _, Relation():
                 return any(self._same(gold, form) for form in self._true_sides(answer))
             case Value(), Value():
-                return self._same_value(gold, answer)
+                return not _is_left_undone(gold, answer) and self._same_value(gold, answer)
             case Words(), Words():
                 return _words(gold.text) == _words(answer.text)
             case (Words(word), Value(text)) | (Value(text), Words(word)):
@@ -117,7 +123,9 @@ class Equivalence:
         if gold.unit and answer.unit:
             return gold.unit == answer.unit and self._equal(gold.amount, answer.amount)
         if self._equal(gold.amount, answer.amount):
-            return True
+            # A bare gold may count per cent, as GSM8K's do, but one below 1 is a share.
+            size: Any = abs(self._value(gold.amount) or 0) if answer.unit == "%" else 0
+            return not 0 < size < 1
         stated, bare = (gold, answer) if gold.unit else (answer, gold)
         if stated.unit == "%":
             share = _number(stated.amount)
@@ -247,6 +255,17 @@ def _number(text: str) -> Fraction | None:
         value = Fraction(int(fraction[2] or fraction[4]), int(fraction[3] or fraction[5]))
         return -value if fraction[1] else value
     return Fraction(text) if _NUMBER.fullmatch(text) else None
+
+
+def _is_left_undone(gold: Value, answer: Value) -> bool:
+    """Return whether `gold` is a plain number and `answer` a calculation, like the problem's."""
+    if (number := _number(gold.amount)) is None or _ROUNDED.fullmatch(gold.amount):
+        return False
+    if gold.unit and set(gold.unit) <= set(re.sub(r"\\[a-z]+", "", answer.amount)):
+        return False  # what looks like a unit is a product of variables
+    is_whole = number.denominator == 1 and _NUMBER.fullmatch(gold.amount)
+    is_division = is_whole and re.fullmatch(r"[^()]*(?:/|frac)[^()]*", answer.amount.strip("-()"))
+    return bool(is_division) or not _WORKED_OUT.fullmatch(answer.amount)
 
 
 def _key(value: Fraction | complex) -> str:

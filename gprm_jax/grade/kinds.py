@@ -80,9 +80,10 @@ _MATRIX = re.compile(
 _SIGN = r"[=<>≤≥≠]|\\approx|\\in(?![a-z])"
 _LESS = {">": "<", "≥": "≤"}
 _NAME = re.compile(
-    rf"(?:{VARIABLE}(?:\^\{{-1\}})?|(?:\\(?:angle|Delta) ?)?[A-Z]{{1,3}}|\\Delta ?[a-z]"
+    rf"(?:{VARIABLE}(?:\^\{{-1\}})?|(?:(?:m ?)?\\angle ?|\\Delta ?)?[A-Z]{{1,3}}|\\Delta ?[a-z]"
+    r"|\| ?[A-Z]{2} ?\||\\overline ?\{[A-Z]{2}\}"  # a segment's length
     r"|\\frac\{d ?\w\}\{d ?\w\}|(?:[A-Za-z][a-z]{3,}|[Ss]um|[Mm]ax|[Mm]in)(?: [a-z]{2,})*)"
-    r"(?: ?\([\w, ]+\))?"
+    r"(?: ?\((?:-(?=\d))?[\w, ]+\))?"
 )
 _NO_MATHS = re.compile(
     r"""^(?! [A-Za-z]$ | [b-df-hj-np-tv-z]{2}$ | [xyz]{3}$ )  # these letters are variables,
@@ -112,6 +113,9 @@ def parse(text: str) -> Answer:
         return _one(text)
     parts = tuple(map(_one, items))
     is_in_doubt = "or" in "".join(separators) and any(map(is_label, parts))
+    # Joined by "and", two inequalities of one variable are no union.
+    bounded = [p.name for p in parts if isinstance(p, Solved) and isinstance(p.value, Several)]
+    is_in_doubt |= "and" in "".join(separators) and len(set(bounded)) < len(bounded)
     return Words(text) if is_in_doubt or not all(items) else Several("", parts)
 
 

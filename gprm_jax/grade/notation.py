@@ -66,6 +66,8 @@ _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\^ ?\{ ?\\circ ?\}|\\degree\b": r"^\\circ",
     r"\^ ?\{ ?\\prime ?\}": "'",
     r"\\varnothing|∅": r"\\emptyset",
+    r"(?:\\mathbb ?\{R\}|ℝ) ?$": r"(-\\infty, \\infty)",
+    r"\b(units?|[ckm]?m|[a-z]*met(?:er|re)s?|inch(?:es)?|feet|ft) squared\b": r"\1^2",
     r"\\[dtc]frac": r"\\frac",
     r"\\[dt]binom": r"\\binom",
     r"[¼-¾⅐-⅞]": _vulgar,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gprm_jax.errors import InputError
-from gprm_jax.grade.answers import final_answer
+from gprm_jax.grade.answers import reference_answer
 from gprm_jax.read.files.columns import ANSWER_NAMES, GOLD_NAMES, Fields
 from gprm_jax.read.layouts.head import Head
 
@@ -80,7 +80,7 @@ def _ends_in(solution: str, answer: str) -> bool:
 
 def _repeats(solution: str, answer: str) -> bool:
     """Return whether `answer` is the one that a solution states or, if it states none, ends in."""
-    stated = final_answer(solution)
+    stated = reference_answer(solution)
     return stated == answer if stated else _ends_in(solution, answer)
 
 
@@ -89,7 +89,7 @@ def _contradicts(solution: str, answer: str) -> bool:
 
     A mark for a failed extraction, such as "N/A", is unlike what is reached, and proves nothing.
     """
-    reached = final_answer(solution) or "".join(_DIGITS.findall(solution)[-1:])
+    reached = reference_answer(solution) or "".join(_DIGITS.findall(solution)[-1:])
     if reached in ("", answer) or _ends_in(solution, answer):
         return False
     if _DIGITS.search(reached):
@@ -106,7 +106,7 @@ def gold_in(row: Fields, name: str) -> str | None:
     """Return the gold answer in a column, which may be a reference solution or verl's object."""
     value = row.get(name)
     if name == "solution":
-        value = final_answer(value) if isinstance(value, str) else None
+        value = reference_answer(value) if isinstance(value, str) else None
     elif name == "reward_model":
         value = value.get("ground_truth") if isinstance(value, dict) else None
     return gold_text(value)
@@ -121,4 +121,4 @@ def gold_text(gold: Any) -> str | None:
         return None
     text = str(int(gold) if isinstance(gold, float) and gold.is_integer() else gold).strip()
     is_worked = re.search(r"^(A:|####)|\\boxed", text, re.MULTILINE)
-    return (final_answer(text) if is_worked else text) or None
+    return (reference_answer(text) if is_worked else text) or None

@@ -15,10 +15,11 @@ from gprm_jax.read.readers import read_problems
 TABLE = (Path(__file__).parent / "equalities.txt").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(("gold", "sign", "answers"), re.findall(r"(?m)^(.+) ([≡≢]) (.+)", TABLE))
+@pytest.mark.parametrize(("gold", "sign", "answers"), re.findall(r"(?m)^(.+) ([≡≢⊲]) (.+)", TABLE))
 def test_the_table_of_equalities(local_grader, gold, sign, answers):
     for answer in answers.split(" ¦ "):
         assert local_grader.is_same(gold, answer) is (sign == "≡"), answer
+        assert sign != "⊲" or local_grader.is_same(answer, gold), answer
         assert sign == "≢" or local_grader.keys(gold) & local_grader.keys(answer), answer
 
 
