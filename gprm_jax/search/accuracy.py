@@ -19,7 +19,8 @@ def answer_groups(grader: Grader, answers: Sequence[str | None]) -> list[int | N
     """Return, for each answer, the index of the first equivalent one, or None if it is missing.
 
     Each answer is compared only with the groups that share one of its keys. It must equal all in
-    a group, since "3" equals both "3 hours" and "3 minutes".
+    a group, since "3" equals both "3 hours" and "3 minutes". The newcomer stands as the gold,
+    so that "11" never joins "9 + 2", whose grade would then count for both.
     """
     texts = [answer or "" for answer in answers]
     if len(set(texts) - {""}) < 2:  # this spares the start of the grader's worker
@@ -32,7 +33,7 @@ def answer_groups(grader: Grader, answers: Sequence[str | None]) -> list[int | N
             continue
         keys = grader.keys(text)
         firsts = sorted({first for key in keys for first in firsts_by_key[key]})
-        fitting = (i for i in firsts if all(grader.is_same(each, text) for each in members[i]))
+        fitting = (i for i in firsts if all(grader.is_same(text, each) for each in members[i]))
         groups[text] = next(fitting, place)
         members[groups[text]].append(text)
         if groups[text] == place:

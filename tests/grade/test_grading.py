@@ -269,7 +269,7 @@ def test_grouping_finds_equivalent_answers(local_grader):
         ["3:20"],
         ["x^2 = 25"],
         ["(x+1)^2", "x^2+2x+1"],
-        ["2x + y = 1", "y = 1 - 2x"],
+        ["y = 1 - 2x", "2x + y = 1"],  # the first must be an answer wherever the others are
         ["x > 3", "3 < x", r"(3, \infty)"],
         ["1, 7", r"\{7, 1\}"],
         ["(2, 5)", "(2.0, 5)"],
@@ -287,6 +287,10 @@ def test_different_answers_are_grouped_without_comparing_them(local_grader, form
     answers = [form.replace("#", str(number)) for number in range(2, 10)]
     assert answer_groups(local_grader, answers * 2) == [*range(8)] * 2
     assert local_grader._decided.cache_info().misses == 8  # one for the keys of each
+
+
+def test_an_answer_never_votes_for_a_calculation_that_would_be_graded_wrong(local_grader):
+    assert answer_groups(local_grader, ["9+2", "11", "11.0"]) == [0, 1, 1]
 
 
 def test_80_answers_take_one_comparison_for_each_that_joins_a_group(local_grader):

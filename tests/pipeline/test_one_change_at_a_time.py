@@ -30,7 +30,8 @@ COMMANDS = {
 SETTINGS = {
     "judge": [["--stop-at-error"], ["--thoughts", "drop"]],
     "eval": [["--all-steps"]],
-    "search": [["-n", 1], ["--answer-pattern", r"\d"], ["--regrade"], ["--merge-steps", 1]],
+    # Other grading options renew a search's grades and keep its judgments: see test_search.py.
+    "search": [["-n", 1], ["--merge-steps", 1]],
 }
 SHARED_SETTINGS = [["--seed", 1], ["--samples", 2], ["--max-new-tokens", 3]]
 DEFAULTS = Protocol().model_dump()

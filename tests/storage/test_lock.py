@@ -62,7 +62,7 @@ def test_a_file_is_not_a_folder_to_lock(tmp_path):
 @isolated
 def test_a_lease_is_refused_while_renewed_and_taken_over_when_not(gcs, tmp_path):
     said = []
-    lock.say, lock.RENEW_SECONDS = said.append, 0.2
+    lock.log.info, lock.RENEW_SECONDS = said.append, 0.2
     with holder(RUN) as job:
         with pytest.raises(InputError, match=f"Another job is using {RUN}"):
             take(RUN)
