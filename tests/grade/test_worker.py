@@ -41,7 +41,7 @@ def wait_until(condition):
 
 def test_a_time_out_is_neither_right_nor_wrong_and_the_grader_goes_on():
     with Grader(seconds=3) as grader:
-        assert grader.is_same("1", "9^{9^{9^{9}}}") is None
+        assert grader.is_same(r"\sqrt{2}", "9^{9^{9^{9}}}") is None
         assert grader.is_same(r"2\sqrt{3}", r"\sqrt{12}") is True and grader.is_healthy()
 
 
@@ -90,7 +90,7 @@ def test_threads_get_their_own_replies_beside_a_slow_comparison(grader):
         wait_until(lambda: not grader._idle)
         replies = list(pool.map(lambda answer: grader.is_same("2x", answer), answers))
         assert [answer for _, answer in replies] == answers and not slow.done()
-        assert len({process for process, _ in replies}) < module._MOST_WORKERS
+        assert len({process for process, _ in replies}) < module.MOST_WORKERS
         grader.__exit__()
         assert slow.result() is None and not grader._workers
 

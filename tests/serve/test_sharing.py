@@ -131,7 +131,7 @@ def test_algebra_holds_up_no_other_reward_and_is_dropped_when_its_callers_leave(
     monkeypatch.setattr(grader.Grader, "_ask", lambda _, *t: asked.append(t) or may_finish.wait())
 
     def sample(n):
-        return {"prompt": "p", "response": rf"\boxed{{9^{{9^{{9}}}}+{n}}}", "label": "11"}
+        return {"prompt": "p", "response": rf"\boxed{{9^{{9^{{9}}}}+{n}}}", "label": r"\sqrt{2}"}
 
     with served(JudgeChoice(endpoint.url, "paper")) as service, ExitStack() as ending:
         ending.callback(may_finish.set)
