@@ -52,7 +52,9 @@ def multiply_natively(
             products = list(map(scaled, products, (each.scale for each in weights_OI)))
         else:
             products = native.multiply(x_BTI, weights_OI, length_B)
-        return jax.lax.psum(products, "tensor") if split(letters)[1] else products
+        # XLA would run a sum over one device too, as a copy.
+        is_partial = split(letters)[1] and jax.lax.axis_size("tensor") > 1
+        return jax.lax.psum(products, "tensor") if is_partial else products
 
     layouts = split(f"BT{letters[1]}"), [layout(w, letters) for w in weights_OI], split("B")
     sharded = jax.shard_map(on_shard, out_specs=split(f"BT{letters[0]}"), check_vma=False)

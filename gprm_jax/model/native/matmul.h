@@ -23,6 +23,7 @@ void multiply_few(ffi::ThreadPool& pool, Matrix<float> x, Size inputs,
                   const std::vector<Size>& rows, const std::vector<Stripe<Weight>>& stripes) {
   constexpr Size PARTS = PER_LANE<Weight>, STRETCH = PARTS * LANES;
   const Size count = rows.size(), depth = inputs / STRETCH * STRETCH;
+  const Size threads = pool.num_threads();
   Scratch ordered(count, depth + 16);
   for (Size r = 0; r < count; r++)
     for (Size d = 0; d < depth; d += STRETCH) {
@@ -36,12 +37,18 @@ void multiply_few(ffi::ThreadPool& pool, Matrix<float> x, Size inputs,
     const Stripe<Weight> s = stripes[item];
     float memory[FEW_ROWS * OUTPUTS];
     const Matrix<float> found{memory, OUTPUTS}, left = ordered;
-    for (Size o = 0; o < s.outputs; o += VECTORS) {
-      Prefetcher ahead(&s.w(o + 2 * VECTORS), parts(sizeof(Floats), parts(count, 4)));
-      in_tiles<4>(0, count, [&](Size r, auto height) {
-        dots<height, VECTORS>(left.from(r), s.w.from(o), found.from(r, o), s.outputs - o, depth,
-                              ahead);
-      });
+    // The stripe is cut into STREAMS runs of rows, and each turn takes one row of every run. The
+    // last turn fetches from the stripe that this thread is likely to take next.
+    const Size run = parts(s.outputs, STREAMS), bytes = inputs * sizeof(Weight);
+    for (Size turn = 0; turn < run; turn++) {
+      Prefetcher ahead(&s.w(turn + 1 < run ? turn + 1 : threads * OUTPUTS), run * bytes, bytes,
+                       STREAMS / VECTORS * parts(count, 4) * depth / STRETCH);
+      for (Size o = turn; o < s.outputs; o += VECTORS * run)
+        in_tiles<4>(0, count, [&](Size r, auto height) {
+          const Matrix<Weight> w{&s.w(o), run * inputs};
+          dots<height, VECTORS>(left.from(r), w, {&found(r, o), OUTPUTS, run},
+                                parts(s.outputs - o, run), depth, ahead);
+        });
     }
     for (Size r = 0; r < count; r++) {
       for (Size d = depth; d < inputs; d++)  // the inputs that fill no vector
@@ -67,18 +74,18 @@ void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs,
     const Stripe<Weight> s = stripes[item];
     // Rows that are an odd number of cache lines apart do not collide in the cache.
     Scratch wide(OUTPUTS, step | 16), found(panels * OUTPUTS, WIDE);
-    Prefetcher ahead(&s.w(threads * OUTPUTS), 64);  // the stripe that this thread likely takes next
+    const Size tiles = parts(inputs, step) * panels * OUTPUTS / TALL;
+    Prefetcher ahead(&s.w(threads * OUTPUTS), OUTPUTS * inputs * sizeof(Weight), tiles);
     for (Size d = 0; d < inputs; d += step) {
       const Size depth = std::min(step, inputs - d);
       for (Size o = 0; o < s.outputs; o++)
         std::transform(&s.w(o, d), &s.w(o, d + depth), &wide(o), [](auto w) { return widened(w); });
-      const Size lines = parts(TALL * depth * sizeof(Weight), 64 * panels);  // fetched for a tile
       for (Size p = 0; p < panels; p++) {
         const Size held = std::min(WIDE, count - p * WIDE);
         const Size height = d + depth < inputs ? 0 : held;  // to store
         auto row = [&](Size r) { return &s.y(rows[p * WIDE + r]); };
         for (Size o = 0; o < s.outputs; o += TALL) {
-          for (Size line = 0; line < lines; line++) ahead.advance();
+          ahead.advance();
           if (o % 16 < TALL)  // once for each cache line of the results
             for (Size r = 0; r < height; r++) __builtin_prefetch(row(r) + o, 1);
           product(wide.from(o), transposed.from(p * inputs + d), found.from(p * OUTPUTS + o),

@@ -37,9 +37,11 @@ inline void attend_in_blocks(ffi::ThreadPool& pool, Shape s, float* q, Cache cac
 
 // Attends from one token's heads to the keys from `first` on, reading the pages in place. Row n of
 // `found` gets head n's weighted sum of values, its highest score and the sum of its weights.
+// Meanwhile it fetches `next_segment`, the page that this thread is likely to need next.
 inline void attend_to_segment(Shape s, Matrix<float> q, Cache cache, Size row, Size first,
-                              Matrix<float> found) {
+                              Matrix<float> found, const float* next_segment) {
   const Size count = std::min(SEGMENT, cache.length[row] - first);
+  const Size token_bytes = cache.token_size * sizeof(float);
   Scratch weights(s.N, SEGMENT, MASKED);
   auto each_page = [&](auto visit) {
     for (Size j = 0, keys; j < count; j += keys) {
@@ -48,8 +50,9 @@ inline void attend_to_segment(Shape s, Matrix<float> q, Cache cache, Size row, S
     }
   };
   each_page([&](Size j, Size keys, Matrix<float> page) {
-    const Size next = std::min<Size>(first + j + keys, cache.length[row] - 1);
-    Prefetcher ahead(cache.at(row, next), 2 * sizeof(Floats) / parts(s.G, 3));
+    const Size later = std::min(count - j - keys, cache.page_size);
+    Prefetcher ahead(cache.at(row, first + std::min(j + keys, count - 1)), later * token_bytes,
+                     parts(keys, 4) * s.K * parts(s.G, 3) * s.H / LANES);
     for (Size key = 0; key < keys; key += 4)
       for (Size head = 0; head < s.K; head++)
         in_tiles<3>(head * s.G, (head + 1) * s.G, [&](Size n, auto height) {
@@ -57,7 +60,9 @@ inline void attend_to_segment(Shape s, Matrix<float> q, Cache cache, Size row, S
                           keys - key, s.H, ahead);
         });
   });
-  for (Size n = 0; n < s.N; n++) {
+  Prefetcher ahead(next_segment, std::min(cache.page_size, SEGMENT) * token_bytes,
+                   s.N + parts(count, cache.page_size) * s.K);
+  for (Size n = 0; n < s.N; n++, ahead.advance()) {
     float* scores = &weights(n);
     Floats highest = broadcast(MASKED), sum = {};
     for (Size j = 0; j < count; j += LANES) highest = maximum(highest, load(scores + j));
@@ -67,10 +72,10 @@ inline void attend_to_segment(Shape s, Matrix<float> q, Cache cache, Size row, S
       Floats weight = exponential(load(scores + j) - peak);
       store(scores + j, weight), sum += weight;
     }
-    found(n, s.H) = peak, found(n, s.H + 1) = sums(sum, sum, sum, sum)[0];
+    found(n, s.H) = peak, found(n, s.H + 1) = sums<1>(&sum)[0];
   }
   each_page([&](Size j, Size keys, Matrix<float> page) {
-    for (Size head = 0; head < s.K; head++)
+    for (Size head = 0; head < s.K; head++, ahead.advance())
       product(weights.from(head * s.G, j), page.from(0, (2 * head + 1) * s.H),
               found.from(head * s.G), s.G, keys, s.H, j == 0);
   });
@@ -88,10 +93,12 @@ inline void attend_in_segments(ffi::ThreadPool& pool, Shape s, float* q, Cache c
   std::sort(items.begin(), items.end());
   Scratch found(items.size() * s.N, s.H + 16);
   std::vector<std::atomic<Size>> ended(s.B);
+  const Size threads = pool.num_threads(), last = items.size() - 1;
   parallel_for(pool, items.size(), [&](Size item) {
     const auto [segment, row] = items[item];
+    const auto [next, next_row] = items[std::min(item + threads, last)];
     attend_to_segment(s, {q + row * s.N * s.H, s.H}, cache, row, segment * SEGMENT,
-                      found.from((start[row] + segment) * s.N));
+                      found.from((start[row] + segment) * s.N), cache.at(next_row, next * SEGMENT));
     const Size segments = start[row + 1] - start[row];
     if (++ended[row] < segments) return;
     for (Size n = 0; n < s.N; n++) {  // whoever ends a row's last segment joins them all, in order

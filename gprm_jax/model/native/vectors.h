@@ -8,6 +8,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <type_traits>
+#include <utility>
 
 using Size = int64_t;
 using Bfloat16 = uint16_t;
@@ -27,12 +28,12 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Quad = float __attribute__((vector_size(16)));
 
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
+#define INLINED inline __attribute__((always_inline))
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-using QuadMask = int32_t __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, QuadMask{__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
 #endif
 
 inline Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
@@ -62,18 +63,23 @@ inline Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
-// Returns the sum of the lanes of each of four vectors.
-inline Quad sums(Floats first, Floats second, Floats third, Floats fourth) {
-  auto folded = [](Floats vector) {
-    Quad quads[LANES / 4];
-    std::memcpy(quads, &vector, sizeof vector);
-    for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
-    return quads[0];
-  };
-  Quad a = folded(first), b = folded(second), c = folded(third), d = folded(fourth);
-  Quad ab = SHUFFLE(a, b, 0, 4, 1, 5) + SHUFFLE(a, b, 2, 6, 3, 7);
-  Quad cd = SHUFFLE(c, d, 0, 4, 1, 5) + SHUFFLE(c, d, 2, 6, 3, 7);
-  return SHUFFLE(ab, cd, 0, 1, 4, 5) + SHUFFLE(ab, cd, 2, 3, 6, 7);
+// Adds up lanes that are GAP apart. Sums from `a` and from `b` take turns in runs of GAP lanes.
+template <int GAP, int... I>
+inline Floats folded(Floats a, Floats b, std::integer_sequence<int, I...>) {
+  return SHUFFLE(a, b, (I & GAP ? LANES + I - GAP : I)...) +
+         SHUFFLE(a, b, (I & GAP ? LANES + I : I + GAP)...);
+}
+
+// Returns in lane i the sum of the lanes of vector i, for up to LANES vectors.
+template <int COUNT, int GAP = LANES / 2>
+INLINED Floats sums(const Floats* vectors) {
+  if constexpr (GAP == 0) {
+    return *vectors;
+  } else {
+    Floats a = sums<std::min(COUNT, GAP), GAP / 2>(vectors), b = a;
+    if constexpr (COUNT > GAP) b = sums<COUNT - GAP, GAP / 2>(vectors + GAP);
+    return folded<GAP>(a, b, std::make_integer_sequence<int, LANES>{});
+  }
 }
 
 // Cuts rows `first` to `rows` into tiles of up to MOST, and calls `tile(first row, height)`.
@@ -149,16 +155,22 @@ inline void product(Matrix<float> a, Matrix<float> b, Matrix<float> c, Size rows
   });
 }
 
+constexpr Size STREAMS = 8;  // a core reads this many runs of memory a third faster than one
+
 // Brings memory into the cache a little at a time, so that reading it overlaps with arithmetic.
 struct Prefetcher {
   uintptr_t at;
-  Size step;
+  Size gap, lines, steps, due = 0;
 
-  Prefetcher(const void* from, Size step) : at(reinterpret_cast<uintptr_t>(from)), step(step) {}
-  void advance() {  // by a step of at most two vectors
-    for (Size line = 0; line < 2 * Size{sizeof(Floats)} && line < step; line += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(at + line));
-    at += step;
+  // Fetches STREAMS runs of `bytes` each, which start `gap` apart, evenly over `steps` advances.
+  Prefetcher(const void* from, Size gap, Size bytes, Size steps)
+      : at(reinterpret_cast<uintptr_t>(from)), gap(gap), lines(parts(bytes, 64)), steps(steps) {}
+  Prefetcher(const void* from, Size bytes, Size steps)
+      : Prefetcher(from, bytes / STREAMS, bytes / STREAMS, steps) {}
+  void advance() {
+    for (due += lines; due > 0; due -= steps, at += 64)
+      UNROLLED for (Size run = 0; run < STREAMS; run++)
+        __builtin_prefetch(reinterpret_cast<const void*>(at + run * gap));
   }
 };
 
@@ -191,15 +203,16 @@ inline Floats widened(const int8_t* weights, int part) {
 // Stores the dot products of ROWS rows of `x` with `count` rows of `w`, at most COUNT, in `y`.
 //
 // `depth` is a multiple of a vector of weights, and within each such stretch `x` is in the order in
-// which `widened` yields them. `ahead` advances once for each vector of weights.
+// which `widened` yields them. `prefetcher` advances once for each stretch.
 template <int ROWS, int COUNT, class Weight>
 inline void dots(Matrix<float> x, Matrix<Weight> w, Matrix<float> y, Size count, Size depth,
-                 Prefetcher& ahead) {
-  Floats sum[(ROWS * COUNT + 3) / 4 * 4] = {};
+                 Prefetcher& prefetcher) {
+  Floats sum[ROWS * COUNT] = {};
+  Prefetcher ahead = prefetcher;  // a copy stays in registers
   const Weight* weights[COUNT];
   UNROLLED for (int c = 0; c < COUNT; c++) weights[c] = &w(std::min<Size>(c, count - 1));
   for (Size d = 0; d < depth; d += PER_LANE<Weight> * LANES) {
-    UNROLLED for (int c = 0; c < COUNT; c++) ahead.advance();
+    ahead.advance();
     UNROLLED for (int part = 0; part < PER_LANE<Weight>; part++) {
       Floats factors[COUNT];
       UNROLLED for (int c = 0; c < COUNT; c++)
@@ -210,9 +223,11 @@ inline void dots(Matrix<float> x, Matrix<Weight> w, Matrix<float> y, Size count,
       }
     }
   }
-  UNROLLED for (int i = 0; i < ROWS * COUNT; i += 4) {
-    Quad four = sums(sum[i], sum[i + 1], sum[i + 2], sum[i + 3]);
-    UNROLLED for (int j = i; j < i + 4; j++)
-      if (j < ROWS * COUNT && j % COUNT < count) (&y(j / COUNT))[j % COUNT] = four[j - i];
-  }
+  prefetcher = ahead;
+  constexpr int WHOLE = ROWS * COUNT / LANES, REST = ROWS * COUNT % LANES;
+  float found[(WHOLE + 1) * LANES];
+  UNROLLED for (int i = 0; i < WHOLE; i++) store(found + i * LANES, sums<LANES>(sum + i * LANES));
+  if constexpr (REST > 0) store(found + WHOLE * LANES, sums<REST>(sum + WHOLE * LANES));
+  UNROLLED for (int c = 0; c < COUNT; c++)
+    if (c < count) UNROLLED for (int r = 0; r < ROWS; r++) y(r, c) = found[r * COUNT + c];
 }
