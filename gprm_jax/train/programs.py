@@ -62,7 +62,7 @@ class TrainingPrograms:
     dtype: str
     loss: Loss
     vocab_size: int
-    kept: Kept | None = ()  # the activations that remat saves; None turns remat off
+    kept: Kept = ()  # the activations that remat saves
     kernel: Kernel | None = None
     block: int = TPU_BLOCK
 

@@ -27,7 +27,8 @@ def test_each_kept_activation_spares_its_matmuls(tiny):
         return program.compile().as_text().count(" dot(")
 
     names = tuple(kept_widths(tiny.config, 1))
-    without = matmuls(SETTINGS.model_copy(update={"remat": False}))
+    without = matmuls(SETTINGS, None)  # the decoder then has no `jax.checkpoint` at all
+    assert matmuls(SETTINGS.model_copy(update={"remat": False})) == without
     recomputed = [matmuls(SETTINGS, names[:count]) - without for count in range(4)]
     assert recomputed == [2 + 4 + 2, 4 + 2, 2, 0]
 

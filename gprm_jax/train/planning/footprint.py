@@ -15,6 +15,7 @@ from gprm_jax.generate.engine.kernel_check import candidates
 from gprm_jax.generate.engine.programs import EnginePrograms
 from gprm_jax.generate.engine.reshard import copy_program, decodes_in_place
 from gprm_jax.generate.engine.sizes import Chips, EngineSettings, Sizes, choose_sizes
+from gprm_jax.model.blocks import declare
 from gprm_jax.model.blocks.block import Kept
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.forest import Forest
@@ -58,7 +59,8 @@ class Footprints:
     def training_programs(self, settings: TrainSettings) -> TrainingPrograms:
         """Return the programs that train with `settings`: those that are measured, and then run."""
         vocab_size = self.vocab_size or self.config.vocab_size
-        kept = self.kept if settings.remat else None
+        # Elementwise results are recomputed even without remat, which is faster than storing them.
+        kept = self.kept if settings.remat else tuple(declare(self.config).activations)
         kernel = None if settings.attention == "auto" else settings.attention
         model = self.config, self.mesh, self.dtype
         attention = kernel, settings.attention_block
