@@ -1,9 +1,10 @@
 """AdamW with gradient clipping, and its learning-rate schedule, both built with Optax."""
 
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from gprm_jax.model.weights import Weights
@@ -40,8 +41,14 @@ class Hyperparameters(NamedTuple):
 
 def optimizer(given: Hyperparameters) -> optax.GradientTransformation:
     """Return AdamW after global-norm clipping. Norm weights and biases get no weight decay."""
+
+    def clipped(gradient: Any, _: Any) -> Any:
+        # Optax's clipping divides every element, and XLA then writes out a copy of the gradient.
+        factor = given.max_grad_norm / jnp.maximum(optax.tree.norm(gradient), given.max_grad_norm)
+        return optax.tree.scale(factor, gradient)
+
     return optax.chain(
-        optax.clip_by_global_norm(given.max_grad_norm),
+        optax.stateless(clipped),
         optax.adamw(
             given.learning_rate, given.b1, given.b2, weight_decay=given.weight_decay, mask=_decayed
         ),

@@ -70,10 +70,10 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(weights[f"{name}.weight"])
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
+        # A CPU takes the gradient's sums many times as fast if batch and time are one axis, and if
+        # an explicit broadcast makes the weight's gradient one sum over all other axes.
+        wide = jax.lax.collapse(x, 0, 2).astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        # A single explicit broadcast makes the weight's gradient one sum over all other axes,
-        # which a CPU computes many times as fast as a sum over the tokens alone.
         weight = self.weight.get_value().astype(x.dtype).astype(jnp.float32)
-        weight = jnp.broadcast_to(weight, x.shape, out_sharding=jax.typeof(x).sharding)
-        return (wide * weight).astype(x.dtype)
+        wide *= jnp.broadcast_to(weight, wide.shape, out_sharding=jax.typeof(wide).sharding)
+        return jnp.reshape(wide.astype(x.dtype), x.shape, out_sharding=jax.typeof(x).sharding)
