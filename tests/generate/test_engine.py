@@ -221,16 +221,26 @@ def test_any_mix_of_requests_needs_five_shapes(tiny, monkeypatch):
     [(1, 0, 1), (0.7, 4, 1), (1.5, 0, 0.7), (1, 5, 0.8), (1, 99, 1)],
 )
 def test_the_distribution_equals_that_of_transformers(temperature, top_k, top_p):
-    logits, draws = np.random.default_rng(0).normal(size=(1, 12)).astype("float32"), 20_000
+    # The likely ids lie at the edges of the blocks that are drawn first, and the last is part full.
+    likely = [0, 1, 2, 127, 128, 129, 255, 384, 385, 386, 398, 399]
+    logits, draws = np.full((1, 400), -np.inf, "float32"), 20_000
+    logits[0, likely] = np.random.default_rng(0).normal(size=12)
     scores = torch.tensor(logits) / temperature
     scores = transformers.TopKLogitsWarper(top_k or 12)(None, scores)
     expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
     same = [np.full(draws, value) for value in (float(temperature), top_k, float(top_p), 0, -1)]
     sampling = Sampling(np.zeros((draws, 2), "uint32"), np.arange(draws), *same[:3])
     tokens, _ = jax.jit(choose)(np.repeat(logits, draws, axis=0), sampling, *same[3:])
-    shares = np.bincount(tokens, minlength=12) / draws
+    shares = np.bincount(tokens, minlength=400) / draws
     assert (shares > 0).tolist() == (expected > 0).tolist()
     np.testing.assert_allclose(shares, expected, atol=0.012)
+
+
+def test_greedy_decoding_takes_the_first_of_equally_likely_tokens():
+    logits = np.float32([[0, 3, 3, 1], [-2, -2, -2, -2], [-np.inf, -9, -9, -8]])
+    zeros = np.zeros(3, int)
+    sampling = Sampling(np.zeros((3, 2), "uint32"), zeros, 0.0 * zeros, zeros, 1.0 + zeros)
+    assert jax.jit(choose)(logits, sampling, zeros, zeros - 1)[0].tolist() == [1, 0, 3]
 
 
 def test_sequences_take_pages_as_they_grow_and_survive_losing_them(tiny, engine, monkeypatch):
