@@ -1,7 +1,10 @@
 """Process-wide set-up for compiled programs: JAX's persistent cache, and a guard against forks."""
 
+import ctypes
 import os
+import platform
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from gprm_jax.errors import GprmError
 
 _owner_process: int | None = None  # id of the process that first opened a local model
 _HALTING_PLATFORM = "tpu"
+_LARGE_PROGRAM_SECONDS = 0.5
 _jax_cache_key = compilation_cache.get_cache_key
 
 
@@ -45,6 +49,18 @@ def keep_compiled_programs() -> None:
         return
     if folder := cache_folder("compiled"):
         jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+@cache
+def free_memory_after_compiling() -> None:
+    """Have glibc return the compiler's scratch memory, which it would keep, to the system."""
+
+    def trim(event: str, seconds: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration") and seconds > _LARGE_PROGRAM_SECONDS:
+            ctypes.CDLL(None).malloc_trim(0)
+
+    if platform.libc_ver()[0] == "glibc":
+        jax.monitoring.register_event_duration_secs_listener(trim)
 
 
 def cache_folder(name: str) -> Path | None:

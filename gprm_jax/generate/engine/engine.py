@@ -17,7 +17,7 @@ from dataclasses import replace
 import jax
 
 from gprm_jax import watchdog
-from gprm_jax.compilation import refuse_forked_child
+from gprm_jax.compilation import free_memory_after_compiling, refuse_forked_child
 from gprm_jax.errors import GprmError
 from gprm_jax.generate.engine.batcher import Batcher
 from gprm_jax.generate.engine.kernel_check import with_attention
@@ -41,6 +41,7 @@ class Engine:
 
     def __init__(self, model: DecodingModel, tokenizer: ChatTokenizer, sizes: Sizes) -> None:
         refuse_forked_child()
+        free_memory_after_compiling()
         config, weights, mesh, dtype = model
         words = tokenizer.size, tokenizer.stop_ids
         programs = EnginePrograms(config, mesh, dtype, sizes.page_size, *words)

@@ -1,5 +1,6 @@
 """Reading a model's weights from a checkpoint's tensors, one tensor at a time."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -93,11 +94,10 @@ class WeightReader:
     ) -> np.ndarray:
         index, parts = spelt_out(index or (), shape), layer_names(name, self.config)
         dtype = dtype or jnp.result_type(*(self._layouts[hf_name(p)].dtype for p in parts)).name
-        if not is_stacked(name):
-            return self.tensor(name, index).astype(dtype, copy=False)
-        shard = np.empty([part.stop - part.start for part in index], dtype)
+        shard = _aligned([part.stop - part.start for part in index], dtype)
+        layers, index = (shard, index[1:]) if is_stacked(name) else (shard[None], index)
         for layer, part in enumerate(parts):
-            shard[layer] = self.tensor(part, index[1:])
+            layers[layer] = self.tensor(part, index)
         return shard
 
     def _check(self) -> None:
@@ -145,3 +145,10 @@ class WeightReader:
             np.array_equal(self.tensor(HEAD, block), self.tensor(EMBEDDING, block))
             for block in blocks
         )
+
+
+def _aligned(shape: list[int], dtype: str) -> np.ndarray:
+    """Return an empty array that starts on a cache line, so that a CPU need not copy it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
