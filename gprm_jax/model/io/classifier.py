@@ -5,6 +5,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from gprm_jax.model.hf_config import as_token_classifier
+from gprm_jax.model.io.reader import WeightReader
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.weights import Weights, random_weights, weight_specs
 from gprm_jax.storage.files import to_json
@@ -19,6 +20,10 @@ class WithScalarHead(StoredModel):
         if not backbone.config.scalar_head:
             self.hf_config = as_token_classifier(backbone.hf_config)
             self.config = backbone.config.model_copy(update={"scalar_head": "token-classifier"})
+
+    @property
+    def _reader(self) -> WeightReader:
+        return self._backbone._reader  # the files match the backbone's config, not this one
 
     @property
     def notes(self) -> dict[str, Any]:
