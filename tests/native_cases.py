@@ -5,6 +5,7 @@ It is a script, because the number of threads and a sanitizer are chosen when a 
 
 import hashlib
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -57,6 +58,26 @@ def check_matmul(rng, dtype, B, T):
     length = np.int32(rng.random(B) >= empty_share)
     for found, weight in zip(jax.jit(native.multiply)(x, weights, length), weights, strict=True):
         check(found, (length > 0)[:, None, None] * (x @ np.float64(weight).T))
+
+
+def check_einsum(rng, subscripts):
+    """Check a product and its two gradients, which between them transpose either operand."""
+    size = {letter: rng.choice([1, 5, 16, 48, 131, 300, 790]) for letter in "tio"}
+    left, right, out = subscripts.replace("->", ",").split(",")
+    a, b, d = (normal(rng, *map(size.get, each)) / 8 for each in (left, right, out))
+
+    @jax.jit
+    def with_gradients(a, b):
+        product, backward = jax.vjp(partial(native.einsum, subscripts), a, b)
+        return product, *backward(d)
+
+    product, d_a, d_b = with_gradients(a, b)
+    for found, first, second, letters in [
+        (product, a, b, subscripts),
+        (d_a, d, b, f"{out},{right}->{left}"),
+        (d_b, d, a, f"{out},{left}->{right}"),
+    ]:
+        check(found, np.einsum(letters, np.float64(first), second, optimize=True))
 
 
 def check_paged(rng, H, G, K, is_decoding):
@@ -125,6 +146,8 @@ if __name__ == "__main__":
         for dtype in ("float32", "bfloat16", "int8"):
             check_matmul(rng, dtype, rng.integers(1, 14), 1)
             check_matmul(rng, dtype, rng.integers(1, 9), rng.integers(2, 20))
+        check_matmul(rng, "bfloat16", 20, 16)  # more rows than one thread takes at a time
+        check_einsum(rng, ["ti,oi->to", "it,oi->to", "io,it->to"][seed % 3])
         check_paged(rng, *heads, is_decoding=True)
         check_paged(rng, *heads, is_decoding=False)
         check_forest(rng, *heads, is_causal=seed % 5 == 4)

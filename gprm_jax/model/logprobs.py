@@ -17,14 +17,13 @@ import jax.numpy as jnp
 from gprm_jax.model.attention.blockwise import MASKED
 from gprm_jax.model.axes import split
 from gprm_jax.model.forest import Forest
+from gprm_jax.model.matmul import einsum
 from gprm_jax.model.sharding import platform
 
 CHUNK = 256
 VOCABULARY_TILE = 8192
 # The backward pass is compiled for up to this many token counts, and runs the smallest that fits.
 _TOKEN_COUNTS = 8
-
-_einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def completion_logprobs(
@@ -73,7 +72,7 @@ def _summarise_shard(
 
 
 def _chunk_logits(hidden_SD: jax.Array, head_VD: jax.Array, allowed_V: jax.Array) -> jax.Array:
-    return jnp.where(allowed_V, _einsum("sd,vd->sv", hidden_SD, head_VD), MASKED)
+    return jnp.where(allowed_V, einsum("sd,vd->sv", hidden_SD, head_VD), MASKED)
 
 
 @jax.custom_vjp
@@ -137,9 +136,9 @@ def _backward(
             p_TU = jnp.exp(_chunk_logits(hidden_TD, head_UD, allowed_U) - log_total_T1)
             d_logits_TU = p_TU * d_log_total_T1 + (id_U == target_T1) * d_picked_T1
             d_logits_TU = jnp.where(is_used_T1 & (id_U >= first), d_logits_TU, 0).astype(dtype)
-            d_head_UD = _einsum("tu,td->ud", d_logits_TU, hidden_TD).astype(dtype)
+            d_head_UD = einsum("tu,td->ud", d_logits_TU, hidden_TD).astype(dtype)
             return (
-                d_hidden_TD + _einsum("tu,ud->td", d_logits_TU, head_UD),
+                d_hidden_TD + einsum("tu,ud->td", d_logits_TU, head_UD),
                 jax.lax.dynamic_update_slice_in_dim(d_head_VD, d_head_UD, start, axis=0),
             ), None
 

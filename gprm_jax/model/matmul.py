@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from platform import machine
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gprm_jax.model import native
-from gprm_jax.model.axes import split
+from gprm_jax.model.axes import platform, split
 from gprm_jax.model.quantization import Quantized, layout, scaled, widened
 
 # (activations [B, T, I], weights [O, I] each, the weights' dimension letters) -> [B, T, O] each
@@ -33,6 +34,32 @@ def multiply(
         return _product(x_BTI, gathered, dimensions[0], dtype)
 
     return list(map(product, weights_OI))
+
+
+def multiply_many(
+    x_BTI: jax.Array, weights_OI: Matrices, dimensions: str, dtype: Any = None
+) -> list[jax.Array]:
+    """Return the products of `multiply` for many tokens, by the native kernel where it suits."""
+    if not _suits_native(x_BTI) or isinstance(weights_OI[0], Quantized):
+        return multiply(x_BTI, weights_OI, dimensions, dtype)
+    x_BI, *whole = jax.reshard([jax.lax.collapse(x_BTI, 0, 2), *weights_OI], split("__"))
+    products = (native.einsum("bi,oi->bo", x_BI, weight.astype(x_BI.dtype)) for weight in whole)
+    placement = split(f"BT{dimensions[0].replace('D', '_')}")
+    return [jnp.reshape(y, (*x_BTI.shape[:2], -1), out_sharding=placement) for y in products]
+
+
+def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return the float32 product of two matrices, inside a `shard_map`."""
+    if _suits_native(a):
+        return native.einsum(subscripts, a, b)
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+
+def _suits_native(x: jax.Array) -> bool:
+    """Tell whether `x` is float32 on one x86-64 device, for which the kernel's tiles are tuned."""
+    mesh = jax.sharding.get_abstract_mesh()
+    case = x.dtype, mesh.size, platform(mesh), machine()
+    return case == ("float32", 1, "cpu", "x86_64") and not native.fault()
 
 
 @partial(jax.jit, static_argnames=("dimensions", "dtype"))  # JAX traces it once for all layers
@@ -65,15 +92,15 @@ def multiply_natively(
 def _product(x_BTI: jax.Array, weight_OI: jax.Array, output: str, dtype: Any) -> jax.Array:
     """Return `x_BTI @ weight_OI.T`, with O sharded as the dimension letter `output` is."""
     B, T, _ = x_BTI.shape
-    einsum = partial(jnp.einsum, preferred_element_type=dtype)
+    dot = partial(jnp.einsum, preferred_element_type=dtype)
 
     def plain(x_BI: jax.Array) -> jax.Array:
-        return einsum("bi,oi->bo", x_BI, weight_OI, out_sharding=split(f"B{output}"))
+        return dot("bi,oi->bo", x_BI, weight_OI, out_sharding=split(f"B{output}"))
 
     def weight_first(x_BI: jax.Array) -> jax.Array:
         # A CPU repacks the second operand on each call, so the large weight goes first. The
         # optimisation barrier keeps XLA from swapping the operands back.
-        y_OB = einsum("oi,bi->ob", weight_OI, x_BI, out_sharding=split(f"{output}B"))
+        y_OB = dot("oi,bi->ob", weight_OI, x_BI, out_sharding=split(f"{output}B"))
         return jax.lax.optimization_barrier(y_OB).T
 
     x_BI = jax.lax.collapse(x_BTI, 0, 2)

@@ -19,6 +19,8 @@ from gprm_jax.model import native
 from gprm_jax.model.io.stored import StoredModel
 from gprm_jax.model.memory import free_bytes
 from gprm_jax.model.native import build
+from gprm_jax.train.planning.footprint import Footprints
+from gprm_jax.train.sft import SftSettings
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for a CPU")
 
@@ -63,6 +65,16 @@ def test_flags_that_are_set_for_other_builds_change_neither_values_nor_vectors(
 
     older = "-march=nocona" if platform.machine() == "x86_64" else ""
     assert printed(f"-std=c++11 -ffast-math {older}") == [printed("")[0], f"{np.exp(-0.3):f}"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others train on XLA's matmuls")
+@pytest.mark.parametrize(("devices", "dtype"), [(1, "float32"), (1, "bfloat16"), (2, "float32")])
+def test_one_device_trains_in_float32_on_native_matmuls_alone(tiny, devices, dtype):
+    sizer = Footprints(tiny.config, mesh_of(tiny.config, data=devices), dtype)
+    settings = SftSettings(batch_size=1, learning_rate=1, row_length=128)
+    program = sizer.training(settings).programs["gradient"]().as_text()
+    is_native = (devices, dtype) == (1, "float32")
+    assert ("gprm_matmul" in program, "dot_general" in program) == (is_native, not is_native)
 
 
 def test_a_page_table_that_points_outside_the_cache_is_an_error():

@@ -1,5 +1,7 @@
 """What the backward pass keeps of each layer, and how that is chosen."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def test_each_kept_activation_spares_its_matmuls(tiny):
     def matmuls(settings, kept=()):
         settings = settings.model_copy(update={"attention": "blockwise"})  # whose products show
         program = sizer_of(tiny, kept=kept).training(settings).programs["gradient"]()
-        return program.compile().as_text().count(" dot(")
+        return len(re.findall(r' dot\(|"gprm_matmul"', program.compile().as_text()))
 
     names = tuple(kept_widths(tiny.config, 1))
     without = matmuls(SETTINGS, None)  # the decoder then has no `jax.checkpoint` at all

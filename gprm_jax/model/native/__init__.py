@@ -4,8 +4,10 @@
 is called from `attention/native.py`.
 """
 
+import re
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from jax.sharding import NamedSharding
 
 from gprm_jax.model.native.build import fault
 
-__all__ = ["empty", "fault", "floats", "multiply", "paged_attention"]
+__all__ = ["einsum", "empty", "fault", "floats", "multiply", "paged_attention"]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -34,6 +36,25 @@ def multiply(
     results = [floats(*x_BTI.shape[:2], len(weight)) for weight in weights_OI]
     kernel = jax.ffi.ffi_call(f"gprm_multiply_{weights_OI[0].dtype.name}", results)
     return kernel(x_BTI, length_B.astype(jnp.int32), *weights_OI)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return the product of two matrices that are not empty, such as "ti,oi->to"."""
+    left, right, (row, column) = re.split(",|->", subscripts)
+    if row in right:
+        left, right, a, b = right, left, b, a
+    result = floats(a.shape[left.index(row)], b.shape[right.index(column)])
+    kernel = jax.ffi.ffi_call("gprm_matmul", result, vmap_method="sequential")
+    return kernel(a, b, a_transposed=left[1] == row, b_transposed=right[0] == column)
+
+
+def _einsum_gradients(subscripts: str, saved: Any, d: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (left, right, out), (a, b) = re.split(",|->", subscripts), saved
+    return einsum(f"{out},{right}->{left}", d, b), einsum(f"{out},{left}->{right}", d, a)
+
+
+einsum.defvjp(lambda subscripts, *pair: (einsum(subscripts, *pair), pair), _einsum_gradients)
 
 
 def paged_attention(

@@ -12,7 +12,7 @@ using Heads = ffi::BufferR4<ffi::F32>;
 using Table = ffi::BufferR2<ffi::S32>;
 using Output = ffi::ResultBuffer<ffi::F32>;
 
-constexpr Size QUERIES = 6 * LANES, KEYS = 48;  // in a block
+constexpr Size QUERIES = 64, KEYS = 48;  // in a block
 constexpr float MASKED = -1e30f;  // it is finite, so that a fully masked block gives no NaN
 
 // The sizes of queries [B, T, N, H] that have K key-value heads.

@@ -26,6 +26,7 @@ _KERNELS = (
     "multiply_float32",
     "multiply_bfloat16",
     "multiply_int8",
+    "matmul",
     "paged",
     "forest_forward",
     "forest_backward",

@@ -21,6 +21,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(gprm_multiply_float32, multiply<ffi::F32>, on_weig
 XLA_FFI_DEFINE_HANDLER_SYMBOL(gprm_multiply_bfloat16, multiply<ffi::BF16>, on_weights());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(gprm_multiply_int8, multiply<ffi::S8>, on_weights());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    gprm_matmul, matmul,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>()
+        .Arg<ffi::BufferR2<ffi::F32>>().Ret<Array>().Attr<bool>("a_transposed")
+        .Attr<bool>("b_transposed"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
     gprm_paged, paged,
     on_heads().Arg<Heads>().Arg<Lengths>().Arg<Table>().Ret<Array>().Ret<Array>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

@@ -1,12 +1,13 @@
-// The products y = x × wᵀ of one batch with several weights, which are read where they lie.
+// The products y = x × wᵀ, which read the weights where they lie.
 //
-// XLA repacks a weight on every call, which for few rows costs more than the product does.
+// XLA repacks a whole weight on every call, which for few rows costs more than the product does.
 #pragma once
 
 #include "threads.h"
 
 constexpr Size FEW_ROWS = 10 * VECTORS;  // up to these, `dots` is faster than `product`
 constexpr Size OUTPUTS = 48;             // the rows of a weight that one thread takes at a time
+constexpr Size LARGE_OUTPUTS = 128;      // the same in training, where x does not fit the cache
 constexpr Size DEPTH = 768;              // the inputs taken at a time, which stay in the cache
 
 // A stretch of one weight's rows, and the columns of its result that they give.
@@ -16,6 +17,12 @@ struct Stripe {
   Matrix<float> y;
   Size outputs;
 };
+
+template <class Weight>
+void add_stripes(Stripe<Weight> whole, Size width, std::vector<Stripe<Weight>>& stripes) {
+  for (Size o = 0; o < whole.outputs; o += width)
+    stripes.push_back({whole.w.from(o), whole.y.from(0, o), std::min(width, whole.outputs - o)});
+}
 
 // Takes dot products in tiles of 4 rows by VECTORS outputs, as fast as memory delivers the weights.
 template <class Weight>
@@ -58,43 +65,57 @@ void multiply_few(ffi::ThreadPool& pool, Matrix<float> x, Size inputs,
   });
 }
 
-// Computes yᵀ = w × xᵀ, so that only the activations are transposed, in panels of WIDE rows.
+// Copies a stripe's wᵀ into the cache, where it stays while the `count` rows of x pass by. A weight
+// may be contiguous along either axis.
 template <class Weight>
-void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs,
-                   const std::vector<Size>& rows, const std::vector<Stripe<Weight>>& stripes) {
-  const Size count = rows.size(), panels = parts(count, WIDE);
-  Scratch transposed(panels * inputs, WIDE);
-  parallel_for(pool, panels, [&](Size panel) {
-    auto row = [&](Size r) { return &x(rows[std::min(panel * WIDE + r, count - 1)]); };
-    const Size held = std::min(WIDE, round_up(count, LANES) - panel * WIDE);
-    transpose(held, inputs, row, transposed.from(panel * inputs).rows());
-  });
-  const Size step = round_up(parts(inputs, parts(inputs, DEPTH)), 16), threads = pool.num_threads();
-  parallel_for(pool, stripes.size(), [&](Size item) {
-    const Stripe<Weight> s = stripes[item];
-    // Rows that are an odd number of cache lines apart do not collide in the cache.
-    Scratch wide(OUTPUTS, step | 16), found(panels * OUTPUTS, WIDE);
-    const Size tiles = parts(inputs, step) * panels * OUTPUTS / TALL;
-    Prefetcher ahead(&s.w(threads * OUTPUTS), OUTPUTS * inputs * sizeof(Weight), tiles);
+void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs, Size count,
+                   const std::vector<Stripe<Weight>>& stripes) {
+  constexpr Size TALL = 24, FEWEST = 256;  // rows between prefetches, and for each copy of a stripe
+  const Size threads = pool.num_threads(), across = stripes.size();
+  const Size height = std::max(FEWEST, round_up(parts(count, parts(8 * threads, across)), TALL));
+  const Size step = round_up(parts(inputs, parts(inputs, DEPTH)), PER_LANE<Weight> * LANES);
+  parallel_for(pool, parts(count, height) * across, [&](Size item) {
+    const Stripe<Weight> s = stripes[item % across];
+    const Size first = item / across * height, rows = std::min(height, count - first);
+    const bool is_ragged = s.outputs % LANES;  // so that `product` would write beyond the stripe
+    const bool by_rows = s.w.column_step == 1;
+    const Size width = round_up(s.outputs, LANES);
+    Scratch transposed(step, width), padded(is_ragged * rows, width);
+    const Matrix<float> y = s.y.from(first), found = is_ragged ? padded : y;
+    Prefetcher ahead(&s.w(threads * width), by_rows * width * inputs * sizeof(Weight),
+                     parts(inputs, step) * parts(rows, TALL));
     for (Size d = 0; d < inputs; d += step) {
       const Size depth = std::min(step, inputs - d);
-      for (Size o = 0; o < s.outputs; o++)
-        std::transform(&s.w(o, d), &s.w(o, d + depth), &wide(o), [](auto w) { return widened(w); });
-      for (Size p = 0; p < panels; p++) {
-        const Size held = std::min(WIDE, count - p * WIDE);
-        const Size height = d + depth < inputs ? 0 : held;  // to store
-        auto row = [&](Size r) { return &s.y(rows[p * WIDE + r]); };
-        for (Size o = 0; o < s.outputs; o += TALL) {
-          ahead.advance();
-          if (o % 16 < TALL)  // once for each cache line of the results
-            for (Size r = 0; r < height; r++) __builtin_prefetch(row(r) + o, 1);
-          product(wide.from(o), transposed.from(p * inputs + d), found.from(p * OUTPUTS + o),
-                  std::min(TALL, s.outputs - o), depth, held, d == 0);
-        }
-        transpose(s.outputs, height, found.from(p * OUTPUTS).rows(), row);
+      auto output = [&](Size o) { return &s.w(std::min(o, s.outputs - 1), d); };
+      if (by_rows) transpose(width, depth, output, transposed.rows());
+      for (Size i = 0; !by_rows && i < depth; i++) {
+        for (Size o = 0; o < width; o += 16) __builtin_prefetch(&s.w(o, d + i + 8));
+        std::fill_n(&transposed(i), is_ragged * width, 0.f);
+        std::copy_n(&s.w(0, d + i), s.outputs, &transposed(i));
       }
+      for (Size r = 0; r < rows; r += TALL, ahead.advance())
+        product(x.from(first + r, d), transposed, found.from(r), std::min(TALL, rows - r), depth,
+                s.outputs, d == 0);
     }
+    for (Size r = 0; is_ragged && r < rows; r++) std::copy_n(&found(r), s.outputs, &y(r));
   });
+}
+
+// Stores a × b in `c`. Either may be given transposed, as the gradients of a product need.
+inline ffi::Error matmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> a, ffi::BufferR2<ffi::F32> b,
+                         ffi::ResultBuffer<ffi::F32> c, bool a_transposed, bool b_transposed) {
+  const Size M = c->dimensions()[0], N = c->dimensions()[1], K = a.dimensions()[!a_transposed];
+  const Matrix<float> given{a.typed_data(), a.dimensions()[1]};
+  const Matrix<float> w{b.typed_data(), b.dimensions()[1]};
+  Scratch flipped(a_transposed * M, round_up(K, 16) | 16);  // an odd number of cache lines apart
+  parallel_for(pool, a_transposed * parts(M, 64), [&](Size item) {
+    const Size m = 64 * item;
+    transpose(K, std::min<Size>(64, M - m), given.from(0, m).rows(), flipped.from(m).rows());
+  });
+  std::vector<Stripe<float>> stripes;
+  add_stripes({b_transposed ? w : w.transposed(), {c->typed_data(), N}, N}, LARGE_OUTPUTS, stripes);
+  multiply_many(pool, a_transposed ? flipped : given, K, M, stripes);
+  return ffi::Error::Success();
 }
 
 // Multiplies x [B, T, I] by each weight [O, I]. Rows of length 0 are skipped, and give zeros.
@@ -111,14 +132,14 @@ ffi::Error multiply(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::Buffer
     auto weight = weights.get<ffi::BufferR2<DTYPE>>(i);
     if (weight.has_error()) return weight.error();
     const Size O = weight->dimensions()[0];
-    Matrix<Weight> w{weight->typed_data(), I};
-    Matrix<float> y{(*results.get<ffi::Buffer<ffi::F32>>(i))->typed_data(), O};
-    for (Size o = 0; o < O; o += OUTPUTS)
-      stripes.push_back({w.from(o), y.from(0, o), std::min(OUTPUTS, O - o)});
-    for (Size b = 0; b < B; b++)
-      if (!length.typed_data()[b]) std::fill_n(&y(b * T), T * O, 0.f);
+    float* y = (*results.get<ffi::Buffer<ffi::F32>>(i))->typed_data();
+    add_stripes({{weight->typed_data(), I}, {y, O}, O}, OUTPUTS, stripes);
   }
-  auto kernel = Size(rows.size()) <= FEW_ROWS ? multiply_few<Weight> : multiply_many<Weight>;
-  if (!rows.empty()) kernel(pool, {x.typed_data(), I}, I, rows, stripes);
+  const Matrix<float> x_RI{x.typed_data(), I};
+  if (Size(rows.size()) > FEW_ROWS) multiply_many(pool, x_RI, I, rows.back() + 1, stripes);
+  else if (!rows.empty()) multiply_few(pool, x_RI, I, rows, stripes);
+  for (Size row = 0; row < B * T; row++)
+    if (!length.typed_data()[row / T])
+      for (const Stripe<Weight>& s : stripes) std::fill_n(&s.y(row), s.outputs, 0.f);
   return ffi::Error::Success();
 }

@@ -20,20 +20,19 @@ constexpr Size LANES = 8;
 #else
 constexpr Size LANES = 4;
 #endif
-// A tile of `product` has TALL rows of VECTORS, which fit AVX-512's 32 registers, or else 16.
-constexpr Size TALL = 6, VECTORS = LANES == 16 ? 4 : 2, WIDE = VECTORS * LANES;
+// The width of a tile of sums, which fits AVX-512's 32 registers, or else 16.
+constexpr Size VECTORS = LANES == 16 ? 4 : 2;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
-using Quad = float __attribute__((vector_size(16)));
 
 #define UNROLLED _Pragma("GCC unroll 32")
 #define INLINED inline __attribute__((always_inline))
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
 #endif
 
 inline Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
@@ -45,12 +44,17 @@ inline Vector load(const void* from) {
   std::memcpy(&vector, from, sizeof vector);
   return vector;
 }
-template <class Vector>
-inline void store(float* to, Vector vector) {
-  std::memcpy(to, &vector, sizeof vector);
-}
+inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 inline Floats broadcast(float x) { return x - Floats{}; }
 inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+// Keeps the compiler from loading a vector again for each instruction that uses it.
+inline Floats in_register(Floats vector) {
+#ifdef __x86_64__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
 
 // Returns e^x for x up to 88, to float32's precision. It is 0 below -87, and keeps a NaN.
 inline Floats exponential(Floats x) {
@@ -63,11 +67,20 @@ inline Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
-// Adds up lanes that are GAP apart. Sums from `a` and from `b` take turns in runs of GAP lanes.
+// Of each two runs of GAP lanes, swaps the second in `a` with the first in `b`.
 template <int GAP, int... I>
-inline Floats folded(Floats a, Floats b, std::integer_sequence<int, I...>) {
-  return SHUFFLE(a, b, (I & GAP ? LANES + I - GAP : I)...) +
-         SHUFFLE(a, b, (I & GAP ? LANES + I : I + GAP)...);
+INLINED void exchange(Floats& a, Floats& b, std::integer_sequence<int, I...>) {
+  const Floats firsts = SHUFFLE(a, b, (I & GAP ? LANES + I - GAP : I)...);
+  b = SHUFFLE(a, b, (I & GAP ? LANES + I : I + GAP)...), a = firsts;
+}
+constexpr auto EACH_LANE = std::make_integer_sequence<int, LANES>{};
+
+// Transposes a square of LANES vectors.
+template <int GAP = LANES / 2>
+INLINED void flip(Floats* square) {
+  UNROLLED for (int i = 0; i < LANES; i++)
+    if (!(i & GAP)) exchange<GAP>(square[i], square[i + GAP], EACH_LANE);
+  if constexpr (GAP > 1) flip<GAP / 2>(square);
 }
 
 // Returns in lane i the sum of the lanes of vector i, for up to LANES vectors.
@@ -78,7 +91,8 @@ INLINED Floats sums(const Floats* vectors) {
   } else {
     Floats a = sums<std::min(COUNT, GAP), GAP / 2>(vectors), b = a;
     if constexpr (COUNT > GAP) b = sums<COUNT - GAP, GAP / 2>(vectors + GAP);
-    return folded<GAP>(a, b, std::make_integer_sequence<int, LANES>{});
+    exchange<GAP>(a, b, EACH_LANE);
+    return a + b;
   }
 }
 
@@ -108,25 +122,41 @@ struct Matrix {
   Matrix transposed() const { return {data, column_step, row_step}; }
 };
 
-// Copies column c of the rows at `from(r)` to the row at `to(c)`.
+// A 32-bit lane holds this many weights. They are widened one part of the lane at a time.
+template <class Weight>
+constexpr int PER_LANE = 4 / sizeof(Weight);
+
+inline float widened(float weight) { return weight; }
+inline float widened(Bfloat16 weight) {
+  uint32_t bits = uint32_t{weight} << 16;
+  return load<float>(&bits);
+}
+inline float widened(int8_t weight) { return weight; }
+inline Floats widened(const float* weights, int) { return load(weights); }
+inline Floats widened(const Bfloat16* weights, int part) {
+  return (Floats)(part ? load<Words>(weights) & 0xffff0000 : load<Words>(weights) << 16);
+}
+inline Floats widened(const int8_t* weights, int part) {
+  return __builtin_convertvector((Ints)(load<Words>(weights) << (24 - 8 * part)) >> 24, Floats);
+}
+
+// Copies column c of the rows at `from(r)` to the row at `to(c)`, widened to float32.
 template <class From, class To>
 inline void transpose(Size rows, Size columns, From from, To to) {
-  const Size height = rows / 4 * 4, width = columns / 4 * 4;  // the part in blocks of 4 × 4
-  for (Size r = 0; r < height; r += 4) {
-    const float* four[] = {from(r), from(r + 1), from(r + 2), from(r + 3)};
-    for (Size c = 0; c < width; c += 4) {
-      Quad p = load<Quad>(four[0] + c), q = load<Quad>(four[1] + c);
-      Quad s = load<Quad>(four[2] + c), t = load<Quad>(four[3] + c);
-      Quad low[2] = {SHUFFLE(p, q, 0, 4, 1, 5), SHUFFLE(s, t, 0, 4, 1, 5)};
-      Quad high[2] = {SHUFFLE(p, q, 2, 6, 3, 7), SHUFFLE(s, t, 2, 6, 3, 7)};
-      store(to(c) + r, SHUFFLE(low[0], low[1], 0, 1, 4, 5));
-      store(to(c + 1) + r, SHUFFLE(low[0], low[1], 2, 3, 6, 7));
-      store(to(c + 2) + r, SHUFFLE(high[0], high[1], 0, 1, 4, 5));
-      store(to(c + 3) + r, SHUFFLE(high[0], high[1], 2, 3, 6, 7));
+  using Number = std::remove_pointer_t<decltype(from(0))>;
+  constexpr Size PARTS = PER_LANE<Number>, STRETCH = PARTS * LANES;
+  const Size height = rows / LANES * LANES, width = columns / STRETCH * STRETCH;  // in squares
+  for (Size r = 0; r < height; r += LANES)
+    for (Size c = 0; c < width; c += STRETCH) {
+      Floats square[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from(r + i) + c);
+      flip(square);
+      UNROLLED for (int i = 0; i < LANES; i++)
+        UNROLLED for (int part = 0; part < PARTS; part++)
+          store(to(c + i * PARTS + part) + r, widened(reinterpret_cast<Number*>(square + i), part));
     }
-  }
   for (Size r = 0; r < rows; r++)
-    for (Size c = r < height ? width : 0; c < columns; c++) to(c)[r] = from(r)[c];
+    for (Size c = r < height ? width : 0; c < columns; c++) to(c)[r] = widened(from(r)[c]);
 }
 
 // Adds a × b to c, or with `replace` stores it there. `a` is [rows, depth] in any layout. The rows
@@ -134,7 +164,7 @@ inline void transpose(Size rows, Size columns, From from, To to) {
 inline void product(Matrix<float> a, Matrix<float> b, Matrix<float> c, Size rows, Size depth,
                     Size columns, bool replace = false) {
   in_tiles<VECTORS>(0, parts(columns, LANES), [=](Size vector, auto width) {
-    in_tiles<TALL>(0, rows, [=](Size row, auto height) {
+    in_tiles<width == 3 ? 8 : 6>(0, rows, [=](Size row, auto height) {
       constexpr int ROWS = decltype(height)::value, COUNT = decltype(width)::value;
       Floats sum[ROWS][COUNT] = {}, line[COUNT];
       const float *left = &a(row), *right = &b(0) + vector * LANES;
@@ -173,32 +203,6 @@ struct Prefetcher {
         __builtin_prefetch(reinterpret_cast<const void*>(at + run * gap));
   }
 };
-
-// Keeps the compiler from loading a vector again for each instruction that uses it.
-inline Floats in_register(Floats vector) {
-#ifdef __x86_64__
-  asm("" : "+v"(vector));
-#endif
-  return vector;
-}
-
-// A 32-bit lane holds this many weights. `dots` takes them one part of the lane at a time.
-template <class Weight>
-constexpr int PER_LANE = 4 / sizeof(Weight);
-
-inline float widened(float weight) { return weight; }
-inline float widened(Bfloat16 weight) {
-  uint32_t bits = uint32_t{weight} << 16;
-  return load<float>(&bits);
-}
-inline float widened(int8_t weight) { return weight; }
-inline Floats widened(const float* weights, int) { return load(weights); }
-inline Floats widened(const Bfloat16* weights, int part) {
-  return (Floats)(part ? load<Words>(weights) & 0xffff0000 : load<Words>(weights) << 16);
-}
-inline Floats widened(const int8_t* weights, int part) {
-  return __builtin_convertvector((Ints)(load<Words>(weights) << (24 - 8 * part)) >> 24, Floats);
-}
 
 // Stores the dot products of ROWS rows of `x` with `count` rows of `w`, at most COUNT, in `y`.
 //
