@@ -55,8 +55,8 @@ def keep_compiled_programs() -> None:
 def free_memory_after_compiling() -> None:
     """Have glibc return the compiler's scratch memory, which it would keep, to the system."""
 
-    def trim(event: str, seconds: float, **_: Any) -> None:
-        if event.endswith("backend_compile_duration") and seconds > _LARGE_PROGRAM_SECONDS:
+    def trim(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration") and duration_secs > _LARGE_PROGRAM_SECONDS:
             ctypes.CDLL(None).malloc_trim(0)
 
     if platform.libc_ver()[0] == "glibc":

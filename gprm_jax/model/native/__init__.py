@@ -41,7 +41,8 @@ def multiply(
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def einsum(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """Return the product of two matrices that are not empty, such as "ti,oi->to"."""
-    left, right, (row, column) = re.split(",|->", subscripts)
+    left, right, out = re.split(",|->", subscripts)
+    row, column = out[0], out[1]
     if row in right:
         left, right, a, b = right, left, b, a
     result = floats(a.shape[left.index(row)], b.shape[right.index(column)])
