@@ -60,9 +60,9 @@ def check_matmul(rng, dtype, B, T):
         check(found, (length > 0)[:, None, None] * (x @ np.float64(weight).T))
 
 
-def check_einsum(rng, subscripts):
+def check_einsum(rng, subscripts, **size):
     """Check a product and its two gradients, which between them transpose either operand."""
-    size = {letter: rng.choice([1, 5, 16, 48, 131, 300, 790]) for letter in "tio"}
+    size = {letter: rng.choice([1, 5, 16, 48, 131, 300, 790]) for letter in "tio"} | size
     left, right, out = subscripts.replace("->", ",").split(",")
     a, b, d = (normal(rng, *map(size.get, each)) / 8 for each in (left, right, out))
 
@@ -151,5 +151,7 @@ if __name__ == "__main__":
         check_paged(rng, *heads, is_decoding=True)
         check_paged(rng, *heads, is_decoding=False)
         check_forest(rng, *heads, is_causal=seed % 5 == 4)
+    # These rows are cut by the number of threads, and the last is alone in its tile.
+    check_einsum(np.random.default_rng(0), "ti,oi->to", t=4099, i=64, o=8)
     threads = [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
     print(sum("XLAEigen" in name for name in threads), digest.hexdigest())

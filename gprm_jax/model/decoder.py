@@ -21,7 +21,7 @@ from gprm_jax.model.blocks.heads import EMBEDDING, HEAD, ScalarHead, embed
 from gprm_jax.model.blocks.parts import RMSNorm
 from gprm_jax.model.config import ModelConfig
 from gprm_jax.model.flax_nnx import nnx
-from gprm_jax.model.matmul import Multiply, multiply, multiply_many
+from gprm_jax.model.matmul import Multiply, multiply, multiply_packed
 from gprm_jax.model.quantization import is_quantized, layout, variable, without_gradient
 from gprm_jax.model.rope import rotation_at
 from gprm_jax.model.weights import is_stacked, weight_specs
@@ -103,7 +103,7 @@ class Decoder(nnx.Module):
 
         def apply(x_BTD: jax.Array, layer: Layer) -> tuple[jax.Array, list[jax.Array]]:
             routings: list[jax.Array] = []
-            x_BTD = layer(x_BTD, Context(rotation, attend, multiply_many, routings.append))
+            x_BTD = layer(x_BTD, Context(rotation, attend, multiply_packed, routings.append))
             if count_BT is None:
                 return x_BTD, []
             return x_BTD, [(count_BT[..., None, None] * r).sum(axis=(0, 1)) for r in routings]

@@ -36,10 +36,10 @@ def multiply(
     return list(map(product, weights_OI))
 
 
-def multiply_many(
+def multiply_packed(
     x_BTI: jax.Array, weights_OI: Matrices, dimensions: str, dtype: Any = None
 ) -> list[jax.Array]:
-    """Return the products of `multiply` for many tokens, by the native kernel where it suits."""
+    """Return the products of `multiply` for packed rows, by the native kernel where it suits."""
     if not _suits_native(x_BTI) or isinstance(weights_OI[0], Quantized):
         return multiply(x_BTI, weights_OI, dimensions, dtype)
     x_BI, *whole = jax.reshard([jax.lax.collapse(x_BTI, 0, 2), *weights_OI], split("__"))
@@ -70,7 +70,7 @@ def multiply_natively(
     dimensions: str,
     dtype: Any = None,
 ) -> Sequence[jax.Array]:
-    """Multiply on a CPU in float32, without a gradient, skipping the rows whose length is 0."""
+    """Multiply on a CPU in float32, without a gradient. The rows whose length is 0 give 0."""
     letters = dimensions.replace("D", "_")
 
     def on_shard(x_BTI: jax.Array, weights_OI: Any, length_B: jax.Array) -> Sequence[jax.Array]:

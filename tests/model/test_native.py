@@ -77,6 +77,12 @@ def test_one_device_trains_in_float32_on_native_matmuls_alone(tiny, devices, dty
     assert ("gprm_matmul" in program, "dot_general" in program) == (is_native, not is_native)
 
 
+def test_an_empty_matrix_is_an_error():
+    assert native.fault() is None
+    with pytest.raises(Exception, match="is empty"):
+        jax.block_until_ready(native.einsum("ti,oi->to", np.ones((2, 0)), np.ones((3, 0))))
+
+
 def test_a_page_table_that_points_outside_the_cache_is_an_error():
     assert native.fault() is None
     q, pages = np.ones((1, 1, 1, 4), "float32"), np.ones((2, 4, 2, 4), "float32")

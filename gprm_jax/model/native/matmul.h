@@ -70,9 +70,11 @@ void multiply_few(ffi::ThreadPool& pool, Matrix<float> x, Size inputs,
 template <class Weight>
 void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs, Size count,
                    const std::vector<Stripe<Weight>>& stripes) {
-  constexpr Size TALL = 24, FEWEST = 256;  // rows between prefetches, and for each copy of a stripe
-  const Size threads = pool.num_threads(), across = stripes.size();
-  const Size height = std::max(FEWEST, round_up(parts(count, parts(8 * threads, across)), TALL));
+  // Each thread should get 8 items, if their rows still repay the copy. Rows are cut only between
+  // bands, so that a row lies in the same tile, and rounds alike, on any number of threads.
+  constexpr Size BAND = 24, FEWEST = 11 * BAND;
+  const Size threads = std::max<Size>(1, pool.num_threads()), across = stripes.size();
+  const Size height = std::max(FEWEST, round_up(parts(count, parts(8 * threads, across)), BAND));
   const Size step = round_up(parts(inputs, parts(inputs, DEPTH)), PER_LANE<Weight> * LANES);
   parallel_for(pool, parts(count, height) * across, [&](Size item) {
     const Stripe<Weight> s = stripes[item % across];
@@ -82,8 +84,9 @@ void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs, Size cou
     const Size width = round_up(s.outputs, LANES);
     Scratch transposed(step, width), padded(is_ragged * rows, width);
     const Matrix<float> y = s.y.from(first), found = is_ragged ? padded : y;
+    // This fetches the stripe that the thread is likely to take next.
     Prefetcher ahead(&s.w(threads * width), by_rows * width * inputs * sizeof(Weight),
-                     parts(inputs, step) * parts(rows, TALL));
+                     parts(inputs, step) * parts(rows, BAND));
     for (Size d = 0; d < inputs; d += step) {
       const Size depth = std::min(step, inputs - d);
       auto output = [&](Size o) { return &s.w(std::min(o, s.outputs - 1), d); };
@@ -93,8 +96,8 @@ void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs, Size cou
         std::fill_n(&transposed(i), is_ragged * width, 0.f);
         std::copy_n(&s.w(0, d + i), s.outputs, &transposed(i));
       }
-      for (Size r = 0; r < rows; r += TALL, ahead.advance())
-        product(x.from(first + r, d), transposed, found.from(r), std::min(TALL, rows - r), depth,
+      for (Size r = 0; r < rows; r += BAND, ahead.advance())
+        product(x.from(first + r, d), transposed, found.from(r), std::min(BAND, rows - r), depth,
                 s.outputs, d == 0);
     }
     for (Size r = 0; is_ragged && r < rows; r++) std::copy_n(&found(r), s.outputs, &y(r));
@@ -105,6 +108,7 @@ void multiply_many(ffi::ThreadPool& pool, Matrix<float> x, Size inputs, Size cou
 inline ffi::Error matmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> a, ffi::BufferR2<ffi::F32> b,
                          ffi::ResultBuffer<ffi::F32> c, bool a_transposed, bool b_transposed) {
   const Size M = c->dimensions()[0], N = c->dimensions()[1], K = a.dimensions()[!a_transposed];
+  if (!M || !N || !K) return ffi::Error::InvalidArgument("A matrix to multiply is empty.");
   const Matrix<float> given{a.typed_data(), a.dimensions()[1]};
   const Matrix<float> w{b.typed_data(), b.dimensions()[1]};
   Scratch flipped(a_transposed * M, round_up(K, 16) | 16);  // an odd number of cache lines apart
@@ -118,7 +122,7 @@ inline ffi::Error matmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> a, ffi::B
   return ffi::Error::Success();
 }
 
-// Multiplies x [B, T, I] by each weight [O, I]. Rows of length 0 are skipped, and give zeros.
+// Multiplies x [B, T, I] by each weight [O, I]. Rows of length 0 give zeros.
 template <ffi::DataType DTYPE>
 ffi::Error multiply(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR1<ffi::S32> length,
                     ffi::RemainingArgs weights, ffi::RemainingRets results) {

@@ -11,7 +11,7 @@
 
 namespace ffi = xla::ffi;
 
-// Calls `work(i)` for each i below `count`. Kernels cut their work by shape alone, and no two items
+// Calls `work(i)` for each i below `count`. Kernels order their sums by shape alone, and no two items
 // write to one place, so results do not depend on the number of threads.
 template <class Work>
 void parallel_for(ffi::ThreadPool& pool, Size count, const Work& work) {
