@@ -32,7 +32,7 @@ class TrainSettings(Settings):
     # Tokens in a packed row, which must fit a prompt and its answer. `auto` measures the data.
     row_length: PositiveInt | Literal["auto"] = "auto"
     rows_per_device: PositiveInt = 1  # rows on each device in a micro-batch
-    # What the backward pass recomputes: what memory requires, `all`, or no matmul if false.
+    # What a backward pass recomputes: what memory requires, `all`, or only cheap parts if false.
     remat: bool | Literal["all"] = True
     # The kernel: `fused`, `splash` or `blockwise`. On a TPU, `auto` tries them in that order.
     attention: Kernel | Literal["auto"] = "auto"

@@ -167,7 +167,7 @@ class Training(ABC):
         learner = load_learner(
             start, setup.base, recipe.lora, settings, setup.mesh, setup.dtype, recipe.seed, reserved
         )
-        if kept := learner.programs.kept:
+        if settings.remat and (kept := learner.programs.kept):
             remedy = f"{stage}.remat=all"
             log.info(f"Memory allows keeping {', '.join(kept)}. If it runs out, set {remedy}.")
         return learner

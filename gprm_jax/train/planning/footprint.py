@@ -59,7 +59,7 @@ class Footprints:
     def training_programs(self, settings: TrainSettings) -> TrainingPrograms:
         """Return the programs that train with `settings`: those that are measured, and then run."""
         vocab_size = self.vocab_size or self.config.vocab_size
-        # Elementwise results are recomputed even without remat, which is faster than storing them.
+        # What no block declares is always recomputed: on a CPU that is faster than storing it.
         kept = self.kept if settings.remat else tuple(declare(self.config).activations)
         kernel = None if settings.attention == "auto" else settings.attention
         model = self.config, self.mesh, self.dtype
