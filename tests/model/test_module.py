@@ -48,6 +48,17 @@ def train(model):
     step(model, nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param))
 
 
+def test_the_final_norm_takes_hidden_states_of_any_rank(tiny_folder):
+    model = load_model(tiny_folder)
+    hidden = (
+        np.random.default_rng(0).normal(size=(2, 3, model.config.hidden_size)).astype("float32")
+    )
+    with jax.set_mesh(model.mesh):
+        whole = model.norm(hidden)
+        for part in (np.s_[0], np.s_[0, 0]):
+            np.testing.assert_allclose(model.norm(hidden[part]), np.asarray(whole)[part], rtol=1e-6)
+
+
 def test_a_trained_module_is_saved_without_what_was_measured_before(source, tmp_path):
     model, out = load_model(source), tmp_path / "mine"
     save_model(model, out)

@@ -190,6 +190,10 @@ def test_unlabelled_solutions_need_a_judge(tiny, tmp_path):
         ScalarTrainee(recipe, tiny).prepare(as_path(tmp_path / "data"))
 
 
+def test_a_backbones_files_are_not_expected_to_hold_the_new_head(tiny_folder):
+    assert not WithScalarHead(StoredModel(tiny_folder), seed=0).is_bfloat16
+
+
 def test_with_every_token_a_steps_label_covers_its_text_and_separator(tiny):
     model, words = WithScalarHead(tiny, seed=0), tiny.tokenizer
     trace = Trace(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-_BLOCK = 128
+_BLOCK = 128  # the consecutive ids that the first stage of a draw chooses as one
 
 
 class Sampling(NamedTuple):

@@ -72,7 +72,7 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         # A CPU takes the gradient's sums many times as fast if batch and time are one axis, and if
         # an explicit broadcast makes the weight's gradient one sum over all other axes.
-        wide = jax.lax.collapse(x, 0, 2).astype(jnp.float32)
+        wide = jax.lax.collapse(x, 0, min(2, x.ndim - 1)).astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
         weight = self.weight.get_value().astype(x.dtype).astype(jnp.float32)
         wide *= jnp.broadcast_to(weight, wide.shape, out_sharding=jax.typeof(wide).sharding)
