@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--model", default="", help="A Qwen3 in place of both small models.")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--remat", action="store_true", help="Recompute whole layers everywhere.")
-    parser.add_argument("--laps", type=int, default=2, help="0 times the first, less compiling.")
+    parser.add_argument("--laps", type=int, default=4, help="0 times the first, less compiling.")
     parser.add_argument("--skip", action="append", default=[], help="A peer to leave out.")
     parser.add_argument("--one-at-a-time", action="store_true", help="For a TPU, or little memory.")
     parser.add_argument("--out", type=Path, default=HERE.parent / "results.json")

@@ -203,5 +203,5 @@ if __name__ == "__main__":
     ).builders()
     if unknown := set(keys) - set(builders):
         sys.exit(f"Unknown: {', '.join(unknown)}. The workloads are {', '.join(builders)}.")
-    usual = [key for key in builders if key != "sft_traces"]  # which alone takes half an hour
+    usual = [key for key in builders if key != "sft_traces"]  # which takes longer than the rest
     print(json.dumps({key: builders[key]() for key in keys or usual}))
