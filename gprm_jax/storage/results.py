@@ -142,7 +142,7 @@ class Results(ResultsFile):
         if len(set(hosts.gather(derive_seed(self._hash, keys)))) > 1:
             raise InputError("The hosts differ in their data, model or settings.")
         due = hosts.on_leader(lambda: self._due(keys))
-        if not meta_file(self._stored).exists():
+        if not all(hosts.gather(meta_file(self._stored).exists())):
             raise InputError(f"Not every host sees {self.path}. Give a shared or gs:// --out.")
         return due
 
