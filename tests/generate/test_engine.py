@@ -218,7 +218,7 @@ def test_any_mix_of_requests_needs_five_shapes(tiny, monkeypatch):
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"),
-    [(1, 0, 1), (0.7, 4, 1), (1.5, 0, 0.7), (1, 5, 0.8), (1, 99, 1)],
+    [(1, 0, 1), (0.7, 4, 1), (1.5, 0, 0.7), (1, 5, 0.8), (1, 99, 1), (1, 999, 1)],
 )
 def test_the_distribution_equals_that_of_transformers(temperature, top_k, top_p):
     # The likely ids lie at the edges of the blocks that are drawn first, and the last is part full.
